@@ -17,7 +17,6 @@ RELOAD_EVENT = "rankwatch.config.reloaded"
 
 class ConfigReload(Probe):
     name = "config reload"
-    order = 100
 
     def __init__(
         self,

@@ -34,7 +34,6 @@ class Halt(Probe):
     """It leaves through SystemExit, so `finally` blocks run, and any save in them is refused as well."""
 
     name = "halt"
-    order = 95
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)

@@ -1,9 +1,10 @@
 """Decides on which steps the layer monitors collect."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rankwatch.current_step import Step
+from rankwatch.probe import Probe
 from rankwatch.session import Session
 from rankwatch.settings.monitors import (
     COLLECT_TIMES,
@@ -23,9 +24,16 @@ class Monitoring:
         self._collections = 0
         self._decided_for: tuple[Step, int] | None = None
         self._collecting: dict[str, Monitor] = {}
+        self._offered: list[Callable[[], list[type[Probe]]]] = []
+
+    def offer(self, monitors: Callable[[], list[type[Probe]]]) -> None:
+        """They are imported and added only once the settings name a monitor, and cost nothing until then."""
+        self._offered.append(monitors)
 
     def restart(self) -> None:
         """The settings have changed, so the collections are counted anew."""
+        while self._offered and self._session.settings[MONITORS]:
+            self._session.add_probes("monitors", self._offered.pop(0)())
         self._collections, self._decided_for, self._collecting = 0, None, {}
         for name in self._on_this_rank():
             self.account(name, False, "none of its steps has come, or it does not serve this framework")

@@ -57,6 +57,13 @@ def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
+def when_imported(module: str, part: str, install: Callable[[ModuleType], None]) -> None:
+    """Call `install`, guarded as `part`, once `module` has been imported; at once if it already is."""
+    from wrapt import register_post_import_hook
+
+    register_post_import_hook(guard.guarded(part)(install), module)
+
+
 def on_success(then: Callable[[Any], None]) -> Callable[[Any], None]:
     """For an observer to return, when it has nothing to do about an exception."""
     return lambda outcome: None if isinstance(outcome, BaseException) else then(outcome)

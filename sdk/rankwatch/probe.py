@@ -3,20 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from rankwatch import guard
 from rankwatch.current_step import Step
-from rankwatch.schema.discovery import import_modules
 from rankwatch.schema.findings import Finding
 
 if TYPE_CHECKING:
     from rankwatch.session import Session
 
+# Probes hear of an event group by group in this order, and within a group in the order of its list.
+Group = Literal["adapter", "checks", "monitors", "framework", "last"]
+
 
 class Probe:
-    """Records numbers and never decides. A subclass in `probes` is registered; one in `probes.torch` is
-    made when torch is imported.
+    """Records numbers and never decides. It runs if a list names it: that of `probes`, or of an adapter.
 
     Launchers and data workers make probes too, so the constructor only installs hooks. Methods run on the
     training thread under the guard, unless they say otherwise; one that is not overridden costs nothing.
@@ -24,8 +25,6 @@ class Probe:
 
     # How warnings and coverage name it: "the ... probe".
     name: ClassVar[str]
-    # Probes are called in this order.
-    order: ClassVar[int] = 50
     # On an unchecked step it then hears nothing of the step, its phases or its updates.
     only_checked_steps: ClassVar[bool] = False
 
@@ -87,22 +86,15 @@ class Probes:
         # By event, those who hear of it in this step. Asking here first saves a call.
         self.due: _Calls = {}
         self._step_is_checked = True
-        self._probes: list[Probe] = []
+        self._groups: dict[Group, list[Probe]] = {group: [] for group in get_args(Group)}
         self._calls: _Calls = {}
         self._unchecked_calls: _Calls = {}
 
-    def add_package(self, package: str, session: "Session") -> None:
-        import_modules(package)
-        for kind in Probe.__subclasses__():
-            if kind.__module__.rpartition(".")[0] == package and (
-                probe := guard.guarded(f"the {kind.name} probe")(kind)(session)
-            ):
-                self.add(probe)
-
-    def add(self, probe: Probe) -> None:
-        self._probes = sorted([*self._probes, probe], key=lambda each: (each.order, each.name))
-        self._calls = _by_event(self._probes)
-        self._unchecked_calls = _by_event([each for each in self._probes if not each.only_checked_steps])
+    def add(self, group: Group, probe: Probe) -> None:
+        self._groups[group].append(probe)
+        probes = [each for members in self._groups.values() for each in members]
+        self._calls = _by_event(probes)
+        self._unchecked_calls = _by_event([each for each in probes if not each.only_checked_steps])
         self.note_step(self._step_is_checked)
 
     def note_step(self, is_checked: bool) -> None:

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rankwatch import guard
@@ -13,7 +13,7 @@ from rankwatch.current_step import Step, first_step
 from rankwatch.export.queue import Deferred, RecordQueue
 from rankwatch.identity import Identity
 from rankwatch.liveness.page import PHASE, PHASE_CODES, PROGRESS_NS, WORDS
-from rankwatch.probe import Probe, Probes
+from rankwatch.probe import Group, Probe, Probes
 from rankwatch.rank import Rank
 from rankwatch.schedule import Schedule
 from rankwatch.schema.findings import Finding
@@ -70,11 +70,13 @@ class Session:
         """Known once the export thread has agreed on the run's name with the other ranks."""
         return self.exporter.identity if self.exporter else None
 
-    def add_probes(self, package: str) -> None:
-        self._probes.add_package(package, self)
+    def add_probes(self, group: Group, kinds: Iterable[type[Probe]]) -> None:
+        for kind in kinds:
+            if probe := guard.guarded(f"the {kind.name} probe")(kind)(self):
+                self.add_probe(group, probe)
 
-    def add_probe(self, probe: Probe) -> None:
-        self._probes.add(probe)
+    def add_probe(self, group: Group, probe: Probe) -> None:
+        self._probes.add(group, probe)
 
     def start(self) -> bool:
         """Become a rank, if this process is not one yet. Returns whether it is recording."""

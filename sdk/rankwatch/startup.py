@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -12,6 +11,11 @@ if TYPE_CHECKING:
 
     from rankwatch.session import Session
 
+# The packages whose import loads the adapter of the same name in `frameworks`.
+_FRAMEWORKS = {
+    *("torch", "accelerate", "deepspeed", "lightning", "megatron", "pytorch_lightning", "transformers"),
+    *("jax", "optax", "keras", "mindspore", "tensorflow"),
+}
 # A namespace package has no loader, so its import cannot be seen.
 _INSIDE_NAMESPACE = {"megatron": "megatron.core"}
 
@@ -47,21 +51,9 @@ def session() -> "Session | None":
     return _session
 
 
-def when_imported(module: str, part: str, install: Callable[[ModuleType], None]) -> None:
-    """Call `install`, guarded as `part`, once `module` has been imported; at once if it already is."""
-    from wrapt import register_post_import_hook
-
-    from rankwatch.guard import guarded
-
-    register_post_import_hook(guarded(part)(install), module)
-
-
 def _await_frameworks() -> None:
-    folder = os.path.join(os.path.dirname(__file__), "frameworks")
-    # Listed by hand: pkgutil would add its imports to every interpreter's start-up.
-    frameworks = {entry.partition(".")[0] for entry in os.listdir(folder) if entry[0].isalpha()}
-    imported = frameworks & sys.modules.keys()
-    sys.meta_path.insert(0, _FirstImport(frameworks - imported))
+    imported = _FRAMEWORKS & sys.modules.keys()
+    sys.meta_path.insert(0, _FirstImport(_FRAMEWORKS - imported))
     for name in sorted(imported):
         _await_adapter(name)
 
@@ -87,6 +79,8 @@ class _FirstImport:
 
 
 def _await_adapter(name: str) -> None:
+    from rankwatch.patching import when_imported
+
     when_imported(_INSIDE_NAMESPACE.get(name, name), f"the {name} adapter", _install_adapter)
 
 
@@ -101,8 +95,9 @@ def _install_adapter(framework: ModuleType) -> None:
 
 def _create_session() -> None:
     global _session
+    from rankwatch.probes.standard import install_probes
     from rankwatch.session import Session
     from rankwatch.settings.load import load_settings
 
     _session = Session(load_settings())
-    _session.add_probes("rankwatch.probes")
+    install_probes(_session)

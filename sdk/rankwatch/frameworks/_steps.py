@@ -57,7 +57,6 @@ class UpdateSteps(Probe, TensorSource):
     """A step ends when every model that took part in the last one has been updated, or one comes again."""
 
     name = "update"
-    order = 90
     why_no_gradients = "they exist only inside a compiled function, or no optimizer was given any"
     why_no_state = "it is read only from torch optimizers"
 
@@ -67,7 +66,7 @@ class UpdateSteps(Probe, TensorSource):
         self._expected: dict[Hashable, _Model] = {}
         self._updated: set[Hashable] = set()
         self._in_batch = False
-        session.add_probe(self)
+        session.add_probe("adapter", self)
 
     def begin(self, update: Update) -> None:
         session = self.session

@@ -5,8 +5,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from rankwatch.patching import when_imported
 from rankwatch.session import Session
-from rankwatch.startup import when_imported
 
 PART = "the transformers adapter"
 

@@ -34,7 +34,7 @@ class CpuWait(Probe):
         self._awaits_forward = self._total_ns - before_ns > _CROWDED_NS
         if self._awaits_forward and not self._has_joined:
             self._has_joined = True
-            self.session.add_probe(self)
+            self.session.add_probe("framework", self)
 
     def phase_begin(self, name: str) -> None:
         if self._awaits_forward and name == FORWARD:

@@ -3,7 +3,6 @@
 The monitors and the halt are added only once they are asked for, so that they cost nothing otherwise.
 """
 
-import sys
 from typing import Any
 
 from rankwatch.config_reload import ConfigReload
@@ -40,9 +39,10 @@ class Controls(Probe):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._has_monitors = self._has_halt = False
+        self._has_halt = False
+        monitoring(session).offer(_monitors)
         if path := session.settings.config_path:
-            session.add_probe(ConfigReload(session, path, _RELOADED, self._apply))
+            session.add_probe("last", ConfigReload(session, path, _RELOADED, self._apply))
 
     def start(self) -> None:
         self._apply(changed=[setting for setting in _RELOADED if setting.key in self.session.settings.values])
@@ -57,16 +57,17 @@ class Controls(Probe):
         if any(setting in _MONITORING for setting in changed):
             monitoring(session).restart()
             session.emit(_plan(settings), "monitor plan")
-        if settings[monitors.MONITORS] and not self._has_monitors:
-            self._has_monitors = True
-            session.add_probes("rankwatch.probes.monitors")
-            if "rankwatch.frameworks.torch.training" in sys.modules:
-                session.add_probes("rankwatch.probes.torch.monitors")
         if settings[HALT] and not self._has_halt:
             from rankwatch.halt import Halt
 
             self._has_halt = True
-            session.add_probe(Halt(session))
+            session.add_probe("last", Halt(session))
+
+
+def _monitors() -> list[type[Probe]]:
+    from rankwatch.probes.monitors.around_update import AroundUpdate
+
+    return [AroundUpdate]
 
 
 def _plan(settings: Settings) -> MonitorPlan:

@@ -13,7 +13,6 @@ from rankwatch.tensors import read_later
 class Gradients(Probe):
     name = "gradient"
     only_checked_steps = True
-    order = 20
     _counted_step: int | None = None
 
     def before_update(self, step: Step, optimizer: Any) -> None:

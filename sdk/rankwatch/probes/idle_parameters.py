@@ -10,7 +10,6 @@ from rankwatch.schema.integrity import UNAPPLIED_GRADIENT, RestingParameters
 class IdleParameters(Probe):
     name = "idle parameter"
     only_checked_steps = True
-    order = 15
 
     def before_first_update(self, step: Step) -> None:
         if not step.checked:

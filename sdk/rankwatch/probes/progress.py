@@ -48,8 +48,6 @@ _FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, 
 
 class Progress(Probe):
     name = "progress"
-    # Last, so that a step counts as done only after its checks.
-    order = 99
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)

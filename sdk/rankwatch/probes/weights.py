@@ -13,7 +13,6 @@ _VOTE = "the replica vote"
 
 class Weights(Probe):
     name = "weight"
-    order = 10
     _step_read_after: int | None = None
 
     def before_first_update(self, step: Step) -> None:

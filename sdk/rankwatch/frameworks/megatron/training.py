@@ -16,10 +16,9 @@ from rankwatch.frameworks.torch.discovery import ORDINARY, layout_makers, wrappe
 from rankwatch.frameworks.torch.layout import Layout
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.guard import guarded
-from rankwatch.patching import on_success
+from rankwatch.patching import on_success, when_imported
 from rankwatch.probes.saves import saves
 from rankwatch.session import Session
-from rankwatch.startup import when_imported
 
 
 class MegatronTraining:

@@ -1,8 +1,11 @@
 """The PyTorch adapter. Adapters of frameworks built on torch reach it through `adapter(session)`."""
 
 import functools
+from types import ModuleType
 from typing import TYPE_CHECKING
 
+from rankwatch.guard import guarded
+from rankwatch.patching import when_imported
 from rankwatch.session import Session
 
 if TYPE_CHECKING:
@@ -10,8 +13,20 @@ if TYPE_CHECKING:
 
 
 def install(session: Session) -> None:
+    from rankwatch.frameworks.torch import ddp, discovery, fsdp, pipelining
+    from rankwatch.probes.torch.standard import install_probes
+
+    def follow_replicate(composable: ModuleType) -> None:
+        discovery.layout_makers.append(guarded(ddp.PART)(functools.partial(ddp.replicate_layout, composable)))
+
     adapter(session)
-    session.add_probes("rankwatch.probes.torch")
+    for module, part, follow in (
+        ("fsdp", fsdp.PART, functools.partial(fsdp.follow_fsdp, session)),
+        ("pipelining", pipelining.PART, functools.partial(pipelining.follow_pipelining, session)),
+        ("_composable.replicate", ddp.PART, follow_replicate),
+    ):
+        when_imported(f"torch.distributed.{module}", part, follow)
+    install_probes(session)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from rankwatch.frameworks.torch.layout import Layout, Place
 from rankwatch.frameworks.torch.replicas import Ranks, axis_of, ranks_of
 from rankwatch.schema.records import Axis
 
+PART = "the DDP adapter"
 # With these communication hooks, ranks drift apart by design.
 _DRIFTING_HOOKS = ("post_localSGD_hook", "noop_hook")
 

@@ -69,8 +69,6 @@ class DeviceClock(Probe):
     """Becomes one of the session's probes only when it is given a device, so it costs a CPU job nothing."""
 
     name = "device time"
-    # Its figures replace the host's, so they are filled in last.
-    order = 99
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -80,7 +78,8 @@ class DeviceClock(Probe):
 
     def follow(self, device: Any) -> None:
         self.device = device
-        self.session.add_probe(self)
+        # Its figures replace the host's, so they are filled in last.
+        self.session.add_probe("last", self)
 
     def _record(self) -> Any:
         if capturing() or len(self._step.phases) >= _MAX_PHASES:

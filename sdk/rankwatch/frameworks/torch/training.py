@@ -26,7 +26,6 @@ _EAGER_OPTIMIZERS = 4
 
 class TorchTraining(Probe):
     name = "torch"
-    order = 0
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -47,7 +46,7 @@ class TorchTraining(Probe):
         # Wrapped now, since users import it by name.
         observe(nn.utils.clip_grad, "clip_grad_norm_", self.part, lambda *_, **__: self._note_gradient_norm)
         nn.utils.clip_grad_norm_ = nn.utils.clip_grad.clip_grad_norm_
-        session.add_probe(self)
+        session.add_probe("adapter", self)
 
     def hook_training(self) -> None:
         """Left until there is an optimizer: it needs torch's compiler, which takes a second to import."""

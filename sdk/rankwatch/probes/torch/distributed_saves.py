@@ -12,10 +12,10 @@ import torch.distributed as dist
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.guard import guarded
 from rankwatch.nested import named_leaves
+from rankwatch.patching import when_imported
 from rankwatch.probe import Probe
 from rankwatch.probes.saves import Shard, Transfer, saves
 from rankwatch.probes.torch.saves import End, follows_loads, trains
-from rankwatch.startup import when_imported
 
 if TYPE_CHECKING:
     from rankwatch.session import Session

@@ -16,7 +16,6 @@ _FINAL = "the final weights"
 
 class FinalWeights(Probe):
     name = "final weight"
-    order = 90
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)

@@ -17,10 +17,10 @@ from torch import nn
 from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.nested import MODULE_PARTS, Children, named_leaves, plain_children
+from rankwatch.patching import when_imported
 from rankwatch.probe import Probe
 from rankwatch.probes.saves import Transfer, saves
 from rankwatch.schema.steps import DATA
-from rankwatch.startup import when_imported
 
 if TYPE_CHECKING:
     from rankwatch.session import Session

@@ -1,43 +1,25 @@
-"""Follows the ways in which torch shards a model, and reports this rank's mesh and their settings."""
-
-import functools
-from types import ModuleType
+"""Reports this rank's mesh, and the settings of the ways in which its model is sharded."""
 
 import torch
 
 from rankwatch.current_step import Step
-from rankwatch.frameworks.torch import adapter, fsdp, pipelining
-from rankwatch.frameworks.torch.ddp import replicate_layout
-from rankwatch.frameworks.torch.discovery import layout_makers
+from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.layout import Framework
 from rankwatch.frameworks.torch.replicas import in_process_group
 from rankwatch.guard import guarded
 from rankwatch.probe import Probe
 from rankwatch.session import Session
-from rankwatch.startup import when_imported
 
 
 class Topology(Probe):
     name = "topology"
     only_checked_steps = True
-    # Before any probe reads a tensor.
-    order = 1
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._source = adapter(session).source
         self._source.on_refresh.append(guarded(self.part)(self._report))
         self._reported: dict[str, Framework] = {}
-        when_imported("torch.distributed.fsdp", fsdp.PART, functools.partial(fsdp.follow_fsdp, session))
-        when_imported(
-            "torch.distributed.pipelining",
-            pipelining.PART,
-            functools.partial(pipelining.follow_pipelining, session),
-        )
-        when_imported("torch.distributed._composable.replicate", self.part, self._follow_replicate)
-
-    def _follow_replicate(self, composable: ModuleType) -> None:
-        layout_makers.append(guarded(self.part)(functools.partial(replicate_layout, composable)))
 
     def before_first_update(self, step: Step) -> None:
         if not self.session.steps_done:

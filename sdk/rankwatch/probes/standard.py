@@ -1,0 +1,20 @@
+"""The probes of every process, in the order in which they are called."""
+
+from rankwatch.probes.controls import Controls
+from rankwatch.probes.environment import EnvironmentProbe
+from rankwatch.probes.gradients import Gradients
+from rankwatch.probes.idle_parameters import IdleParameters
+from rankwatch.probes.inputs import Inputs
+from rankwatch.probes.lost_time import LostTime
+from rankwatch.probes.progress import Progress
+from rankwatch.probes.saves import Saves
+from rankwatch.probes.weights import Weights
+from rankwatch.session import Session
+
+CHECKS = (Weights, IdleParameters, Gradients, EnvironmentProbe, Inputs, LostTime, Saves, Controls)
+
+
+def install_probes(session: Session) -> None:
+    session.add_probes("checks", CHECKS)
+    # A step counts as done only after its checks.
+    session.add_probes("last", [Progress])

@@ -18,7 +18,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from benchmarks._servers import agent_command, cpu_seconds, free_port, on_one_core
 from benchmarks.harness import at_least, at_most, print_table
 from rankwatch.export.otlp import key_values, traces_request
-from rankwatch_agent.signals import PROTOBUF, SHAPES, count_items
+from rankwatch_agent.otlp.signals import PROTOBUF, SHAPES, count_items
 
 ROTEL = Path(__file__).parents[1] / ".tools/rotel/rotel/rotel-agent"
 SECONDS = 12

@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from rankwatch import startup
-from rankwatch.guard import guarded, warn_once
+from rankwatch.safety.guard import guarded, warn_once
 
 if TYPE_CHECKING:
-    from rankwatch.session import Session
+    from rankwatch.session.session import Session
 
 
 def watch(model_or_chunks: Any, optimizer: Any = None) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
-    from rankwatch.session import Session
+    from rankwatch.session.session import Session
 
 # The packages whose import loads the adapter of the same name in `frameworks`.
 _FRAMEWORKS = {
@@ -29,7 +29,7 @@ def activate() -> None:
     if _active or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return
     _active = True
-    from rankwatch.guard import guarded
+    from rankwatch.safety.guard import guarded
 
     guarded("rankwatch")(_await_frameworks)()
 
@@ -45,7 +45,7 @@ def deactivate() -> None:
 def session() -> "Session | None":
     """This process's session, made on first use; None when rankwatch is off or could not start."""
     if _active and _session is None:
-        from rankwatch.guard import guarded
+        from rankwatch.safety.guard import guarded
 
         guarded("rankwatch")(_create_session)()
     return _session
@@ -71,7 +71,7 @@ class _FirstImport:
         self._frameworks.discard(name)
         from importlib.util import find_spec
 
-        from rankwatch.guard import guarded
+        from rankwatch.safety.guard import guarded
 
         guarded("rankwatch")(_await_adapter)(name)
         # Searched afresh, since wrapt's finder has just been put ahead of this one.
@@ -79,7 +79,7 @@ class _FirstImport:
 
 
 def _await_adapter(name: str) -> None:
-    from rankwatch.patching import when_imported
+    from rankwatch.safety.patching import when_imported
 
     when_imported(_INSIDE_NAMESPACE.get(name, name), f"the {name} adapter", _install_adapter)
 
@@ -96,7 +96,7 @@ def _install_adapter(framework: ModuleType) -> None:
 def _create_session() -> None:
     global _session
     from rankwatch.probes.standard import install_probes
-    from rankwatch.session import Session
+    from rankwatch.session.session import Session
     from rankwatch.settings.load import load_settings
 
     _session = Session(load_settings())

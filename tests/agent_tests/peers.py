@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rankwatch.export.otlp import traces_request
 from rankwatch_agent.enrich.resources import scalar_attributes
-from rankwatch_agent.otlp_json import from_json
-from rankwatch_agent.signals import JSON, PROTOBUF, SHAPES
+from rankwatch_agent.otlp.json_encoding import from_json
+from rankwatch_agent.otlp.signals import JSON, PROTOBUF, SHAPES
 from rig import BIN, clean_env, wait_until
 
 

@@ -7,7 +7,7 @@ from rankwatch.schema.records import RankExit, RankInfo, Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import STATS, WEIGHT_BEFORE, Replicas, TensorInfo, TensorNames, TensorTable
 from rankwatch.settings.load import load_settings
-from rankwatch_agent.agent import Agent
+from rankwatch_agent.pipeline.agent import Agent
 from rig import wait_until
 
 

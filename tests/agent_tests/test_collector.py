@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankwatch.schema.agent import SIGNALS
-from rankwatch_agent.signals import SHAPES, count_items
+from rankwatch_agent.otlp.signals import SHAPES, count_items
 from rankwatch_agent.store.run_folder import open_run
 from rig import BIN, REPO, clean_env, cli, free_port, wait_until, watched_env
 

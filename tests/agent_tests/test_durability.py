@@ -13,8 +13,8 @@ import pytest
 from agent_tests.peers import AgentProcess, Backend, spans_body, stored_items
 from agent_tests.simulated import Rank, Terminal, settings
 from rankwatch.schema.records import Source
-from rankwatch_agent.agent import Agent
-from rankwatch_agent.receive.refusal import Refusal
+from rankwatch_agent.otlp.refusal import Refusal
+from rankwatch_agent.pipeline.agent import Agent
 from rankwatch_agent.store.run_folder import Run, open_run
 from rig import free_port, wait_until
 

@@ -17,12 +17,12 @@ from rankwatch.schema.agent import REJECTED, SENT
 from rankwatch.schema.findings import FINDINGS, Finding
 from rankwatch.schema.records import Reading, Source
 from rankwatch.schema.steps import LOSS, NON_FINITE_STEPS, StepRecord
-from rankwatch_agent.counters import Counters
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.forwarder import Forwarder, retry_delay_s
 from rankwatch_agent.forward.lane import Backlog, Lane
 from rankwatch_agent.forward.outcome import Outcome
-from rankwatch_agent.signals import SHAPES
+from rankwatch_agent.otlp.counters import Counters
+from rankwatch_agent.otlp.signals import SHAPES
 from rankwatch_agent.store.cursors import Cursors
 from rankwatch_agent.store.synthetic import write_run
 from rankwatch_agent.store.writer import Store, Write

@@ -23,9 +23,9 @@ from agent_tests.peers import AgentProcess, Backend, spans_body
 from rankwatch.export import otlp
 from rankwatch.schema.codec import pack
 from rankwatch.schema.records import Batch, RankExit, Source
-from rankwatch_agent.pipeline import MAX_WAITING_BYTES
-from rankwatch_agent.receive.refusal import MAX_REQUEST_BYTES
-from rankwatch_agent.signals import JSON, SHAPES
+from rankwatch_agent.otlp.refusal import MAX_REQUEST_BYTES
+from rankwatch_agent.otlp.signals import JSON, SHAPES
+from rankwatch_agent.pipeline.worker import MAX_WAITING_BYTES
 from rig import clean_env, cli, wait_until
 
 TOKEN = "let-me-in"

@@ -12,10 +12,10 @@ from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import Batch, Event
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import TensorTable
-from rankwatch_agent.counters import Counters
 from rankwatch_agent.errors import CannotDo
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.lane import Backlog, Lane
+from rankwatch_agent.otlp.counters import Counters
 from rankwatch_agent.store import cap
 from rankwatch_agent.store.cursors import Cursors
 from rankwatch_agent.store.presence import Beacon

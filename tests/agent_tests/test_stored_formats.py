@@ -19,7 +19,7 @@ from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import TensorTable
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.lane import Backlog
-from rankwatch_agent.receive.refusal import Refusal
+from rankwatch_agent.otlp.refusal import Refusal
 from rankwatch_agent.store.cursors import Cursors
 from rankwatch_agent.store.run_folder import open_run
 from rankwatch_agent.store.tables import FORMAT_VERSION

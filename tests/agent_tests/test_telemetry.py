@@ -17,7 +17,7 @@ from rankwatch.schema.steps import StepRecord, step_span_id, trace_id
 from rankwatch.schema.tensors import STATISTICS
 from rankwatch_agent.enrich.resources import scalar_attributes
 from rankwatch_agent.forward.destinations import Destination
-from rankwatch_agent.prometheus_names import label_name, metric_name
+from rankwatch_agent.otlp.prometheus_names import label_name, metric_name
 from rankwatch_agent.store.run_folder import Run
 
 

@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from rankwatch_agent.analysis.balance.dry_run import MoreRunsNeeded
-from rankwatch_agent.analysis.balance.estimate import estimated_costs
-from rankwatch_agent.analysis.balance.request import file_costs, megabytes, with_estimates
-from rankwatch_agent.analysis.balance.timeline import LayerNames
+from rankwatch_agent.balance.dry_run import MoreRunsNeeded
+from rankwatch_agent.balance.estimate import estimated_costs
+from rankwatch_agent.balance.request import file_costs, megabytes, with_estimates
+from rankwatch_agent.balance.timeline import LayerNames
 from rankwatch_agent.errors import CannotDo
 from rig import cli
 

@@ -7,10 +7,10 @@ import random
 import numpy as np
 import pytest
 
-from rankwatch_agent.analysis.balance.costs import ADDED_BACKWARD_SHARE, Costs, Layer
-from rankwatch_agent.analysis.balance.plan import Plan, Problem
-from rankwatch_agent.analysis.balance.planner import find_plan
-from rankwatch_agent.analysis.balance.schedule import Schedule
+from rankwatch_agent.balance.costs import ADDED_BACKWARD_SHARE, Costs, Layer
+from rankwatch_agent.balance.plan import Plan, Problem
+from rankwatch_agent.balance.planner import find_plan
+from rankwatch_agent.balance.schedule import Schedule
 from rankwatch_agent.errors import CannotDo
 
 

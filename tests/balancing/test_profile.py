@@ -7,9 +7,9 @@ import pytest
 
 from rankwatch.schema.layers import LayerProfile
 from rankwatch.schema.steps import StepRecord
-from rankwatch_agent.analysis.balance.measured import measured_pipeline, profiled_costs
-from rankwatch_agent.analysis.balance.request import file_costs
-from rankwatch_agent.analysis.balance.timeline import LayerNames
+from rankwatch_agent.balance.measured import measured_pipeline, profiled_costs
+from rankwatch_agent.balance.request import file_costs
+from rankwatch_agent.balance.timeline import LayerNames
 from rig import cli, run_job
 
 MODEL = """

@@ -16,8 +16,8 @@ from rankwatch.schema.records import RankInfo, Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch.settings.load import load_settings
 from rankwatch_agent.analysis.saves import last_good, list_saves
-from rankwatch_agent.checkpoints.whereabouts import current_stamp
 from rankwatch_agent.detect.engine import Engine
+from rankwatch_agent.node.saves.location import current_stamp
 from rankwatch_agent.node.watcher import WatchContext
 from rankwatch_agent.node.watchers import checkpoints
 from rankwatch_agent.store.run_folder import open_run

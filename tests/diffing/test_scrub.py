@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from rankwatch.scrub import MAX_TEXT_CHARS, MAX_VALUES, scrub, scrub_text
+from rankwatch.safety.scrub import MAX_TEXT_CHARS, MAX_VALUES, scrub, scrub_text
 
 SECRET = "Zq7hunter2Zq7"
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from rankwatch import attempt
 from rankwatch.frameworks.torch.process_group import _Store
-from rankwatch.identity import Placement
+from rankwatch.identity import attempt
+from rankwatch.identity.placement import Placement
 from rankwatch.schema.steps import StepRecord
 from rankwatch.settings.load import load_settings
 from rig import run_job

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from liveness.simulated_job import SimulatedJob
-from rankwatch import guard
 from rankwatch.liveness.flight_recorder import FlightRecorder, places_in
 from rankwatch.liveness.page import Header
+from rankwatch.safety import guard
 from rankwatch.schema.liveness import Collective, Frame, RankEnd, RankPause, RankResumed
 from rankwatch.schema.records import RankExit
 from rankwatch.schema.steps import StepRecord

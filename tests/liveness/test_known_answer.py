@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from rankwatch.known_answer import KnownProduct, WrongElement
+from rankwatch.tensors.known_answer import KnownProduct, WrongElement
 
 
 def exact(problem):

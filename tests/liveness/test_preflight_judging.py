@@ -6,13 +6,13 @@ import msgspec
 import pytest
 
 from rankwatch_agent.errors import CannotDo
-from rankwatch_agent.node.preflight.cluster import find_seat
-from rankwatch_agent.node.preflight.history import KEPT_REPORTS, History, read_baseline
-from rankwatch_agent.node.preflight.local import LocalChecks
-from rankwatch_agent.node.preflight.pairing import ALL_REDUCE, Pairing
-from rankwatch_agent.node.preflight.results import Check, Device, report_of
-from rankwatch_agent.node.preflight.speed import Reference, judged
-from rankwatch_agent.node.preflight.worker import Outcome
+from rankwatch_agent.preflight.cluster import find_seat
+from rankwatch_agent.preflight.history import KEPT_REPORTS, History, read_baseline
+from rankwatch_agent.preflight.local import LocalChecks
+from rankwatch_agent.preflight.pairing import ALL_REDUCE, Pairing
+from rankwatch_agent.preflight.results import Check, Device, report_of
+from rankwatch_agent.preflight.speed import Reference, judged
+from rankwatch_agent.preflight.worker import Outcome
 
 
 def timed(seconds, noise=0.0, **fields):

@@ -71,7 +71,7 @@ def test_replay_finds_a_flip_in_forward_and_one_in_backward(tmp_path):
 def test_a_gpu_convolution_has_its_backward_replayed_only_where_it_is_deterministic(tmp_path, deterministic):
     """The CPU stands in for the GPU, and a flipped bit for another order of additions."""
     script = f"""
-        from rankwatch.probes.torch.repeats import replay
+        from rankwatch.frameworks.torch.probes.repeats import replay
         from rig.training import *
 
         replay._DEVICES_WITH_ATOMICS = ("cpu",)

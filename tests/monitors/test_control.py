@@ -95,7 +95,7 @@ def test_a_monitor_records_only_the_scopes_that_it_is_given(tmp_path):
 def test_the_update_ratio_of_a_model_too_large_to_copy_is_estimated_and_says_so(tmp_path):
     script = """
         from rig.training import *
-        from rankwatch.probes.torch.monitors import update_ratio
+        from rankwatch.frameworks.torch.probes.monitors import update_ratio
 
         update_ratio.MAX_COPIED_ELEMENTS = 10_000
         model = nn.Linear(256, 256, bias=False)
@@ -115,7 +115,8 @@ def test_the_update_ratio_of_a_model_too_large_to_copy_is_estimated_and_says_so(
 def test_the_config_file_is_read_again_and_a_broken_one_changes_nothing(tmp_path):
     script = """
         from pathlib import Path
-        from rankwatch import guard, startup
+        from rankwatch.safety import guard
+        from rankwatch import startup
         from rig import wait_until
         from rig.training import *
 

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from rankwatch.halt import EXIT_STATUS
+from rankwatch.probes.halt import EXIT_STATUS
 from rig import run_job
 
 HALT = {"RANKWATCH_HALT": "critical"}
@@ -107,7 +107,7 @@ def test_averaged_weights_that_one_rank_swaps_in_for_a_save_do_not_halt(tmp_path
 def test_a_job_that_never_saves_stops_at_a_step_and_a_stuck_rank_is_ended_too(tmp_path):
     script = """
         import itertools, threading
-        from rankwatch import halt
+        from rankwatch.probes import halt
         from rig.training import *
 
         halt._LEAST_PATIENCE_S = 3 if RANK else 600

@@ -11,8 +11,8 @@ import yaml
 
 from rankwatch.schema.catalogue import metrics
 from rankwatch.schema.findings import KINDS
-from rankwatch_agent.exposition import PROMOTED
-from rankwatch_agent.prometheus_names import metric_name
+from rankwatch_agent.enrich.exposition import PROMOTED
+from rankwatch_agent.otlp.prometheus_names import metric_name
 from rig import REPO
 from stack.servers import CONFIG, TOOLS
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankwatch.schedule import Schedule
+from rankwatch.session.schedule import Schedule
 
 
 def train(schedule, steps, step_s, check_s, first=0, each_step=lambda step: None):

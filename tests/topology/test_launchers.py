@@ -8,8 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rankwatch.launchers import launcher_placement
-from rankwatch.live_placement import placed_by_runtime
+from rankwatch.identity.launchers import launcher_placement
+from rankwatch.identity.live_placement import placed_by_runtime
 from rankwatch.schema.records import RankInfo
 from rankwatch_agent.store.run_folder import open_run
 from rig import run_job, watched_env

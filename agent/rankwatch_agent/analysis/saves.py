@@ -17,7 +17,7 @@ from rankwatch.schema.checkpoints import (
 )
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.steps import StepRecord
-from rankwatch_agent.checkpoints.whereabouts import is_remote, locate
+from rankwatch_agent.node.saves.location import is_remote, locate
 from rankwatch_agent.store.run_folder import Run
 
 # These stop a job and leave its weights as they were.

@@ -7,7 +7,7 @@ import sys
 
 def main() -> None:
     started = getattr(sys.modules.get("rankwatch.startup"), "_active", False)
-    from rankwatch import guard
+    from rankwatch.safety import guard
     from rankwatch.tensors import describe_kernels
 
     if importlib.util.find_spec("torch"):

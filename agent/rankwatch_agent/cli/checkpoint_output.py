@@ -11,8 +11,8 @@ from rich.text import Text
 
 from rankwatch.checkpoint import CheckpointError, Comparison, Difference, Latest, Report
 from rankwatch.checkpoint.report import counted
+from rankwatch.safety.scrub import scrub_text
 from rankwatch.schema.findings import printable
-from rankwatch.scrub import scrub_text
 from rankwatch_agent.cli.common import console
 from rankwatch_agent.errors import CannotDo
 

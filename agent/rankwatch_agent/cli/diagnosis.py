@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rankwatch.export.link import Link, Unreachable
+from rankwatch.safety.scrub import scrub_text
 from rankwatch.schema.discovery import module_names
-from rankwatch.scrub import scrub_text
 from rankwatch.settings.core import AGENT, DIR, GATEWAY, TOKEN
 from rankwatch.settings.load import Settings, load_settings
 from rankwatch.settings.setting import declared

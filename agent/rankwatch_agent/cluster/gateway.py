@@ -14,7 +14,7 @@ from rankwatch.schema.tensors import ReplicaReport, Replicas, TensorInfo
 from rankwatch.settings.load import Settings
 from rankwatch_agent.cluster.messages import Digest, DigestReply, layout_decoder
 from rankwatch_agent.detect.engine import GRACE_S, Engine
-from rankwatch_agent.receive.refusal import Refusal
+from rankwatch_agent.otlp.refusal import Refusal
 
 # A node sends a digest every second, even while its ranks are stuck.
 _SILENT_AFTER_S = GRACE_S

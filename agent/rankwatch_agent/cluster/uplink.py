@@ -21,8 +21,8 @@ from rankwatch.schema.records import Batch, RankExit, RankInfo, Record, Source
 from rankwatch.schema.steps import FORWARD, StepRecord
 from rankwatch.schema.tensors import ReplicaReport, Replicas
 from rankwatch_agent.cluster.messages import DIGEST_PATH, Digest, DigestReply, Vote
-from rankwatch_agent.counters import Counters
 from rankwatch_agent.detect.detector import registered
+from rankwatch_agent.otlp.counters import Counters
 
 # The gateway counts as lost after this long without an answer. The node then judges its ranks alone.
 LOST_AFTER_S = 15.0

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankwatch.schema.agent import REJECTED, SENT, Signal
-from rankwatch_agent.counters import Counters
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.forwarder import retry_delay_s
 from rankwatch_agent.forward.lane import Backlog, Lane
+from rankwatch_agent.otlp.counters import Counters
 from rankwatch_agent.store.cursors import Cursors
 from rankwatch_agent.store.reader import StoreReader
 from rankwatch_agent.store.run_folder import Run

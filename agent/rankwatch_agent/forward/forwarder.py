@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from rankwatch.schema.agent import PAUSED, QUEUED, SIGNALS, Signal
 from rankwatch.schema.records import Reading
-from rankwatch_agent.counters import Counters, reading
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.lane import Backlog, Lane
 from rankwatch_agent.forward.outcome import Outcome
+from rankwatch_agent.otlp.counters import Counters, reading
 
 # The wait between two looks at the stores: what arrives meanwhile goes in one batch.
 _GATHER_S = 0.2

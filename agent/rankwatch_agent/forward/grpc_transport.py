@@ -12,7 +12,7 @@ from google.rpc.status_pb2 import Status
 from rankwatch.schema.link import host_and_port, is_loopback
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.outcome import MAX_REPLY_BYTES, Outcome, taken
-from rankwatch_agent.signals import SHAPES
+from rankwatch_agent.otlp.signals import SHAPES
 
 _RETRIED = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
 

@@ -14,8 +14,8 @@ from google.rpc.status_pb2 import Status
 from rankwatch.schema.link import is_loopback
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.outcome import MAX_REPLY_BYTES, Outcome, taken
-from rankwatch_agent.otlp_json import from_json, to_json
-from rankwatch_agent.signals import JSON, PROTOBUF, SHAPES
+from rankwatch_agent.otlp.json_encoding import from_json, to_json
+from rankwatch_agent.otlp.signals import JSON, PROTOBUF, SHAPES
 
 
 class HttpTransport:

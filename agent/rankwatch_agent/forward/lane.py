@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankwatch.schema.agent import DROPPED, REJECTED, SENT
-from rankwatch_agent.counters import Counters
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.outcome import Outcome, Transport
-from rankwatch_agent.signals import SHAPES, count_items, halves
+from rankwatch_agent.otlp.counters import Counters
+from rankwatch_agent.otlp.signals import SHAPES, count_items, halves
 from rankwatch_agent.store.cursors import Cursors
 from rankwatch_agent.store.tables import OtlpRow, Tables
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from rankwatch.schema.agent import Signal
-from rankwatch_agent.signals import SHAPES
+from rankwatch_agent.otlp.signals import SHAPES
 
 MAX_REPLY_BYTES = 4 << 20
 

@@ -10,9 +10,9 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
 from rankwatch.schema.agent import REFUSED, Signal
-from rankwatch_agent.pipeline import Pipeline
-from rankwatch_agent.receive.refusal import MAX_REQUEST_BYTES, RETRY_AFTER_S, Refusal, check_token
-from rankwatch_agent.signals import SHAPES
+from rankwatch_agent.otlp.refusal import MAX_REQUEST_BYTES, RETRY_AFTER_S, Refusal, check_token
+from rankwatch_agent.otlp.signals import SHAPES
+from rankwatch_agent.pipeline.worker import Pipeline
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _OPTIONS = [

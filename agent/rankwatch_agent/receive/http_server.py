@@ -19,10 +19,10 @@ from google.rpc.status_pb2 import Status
 from rankwatch.schema.agent import REFUSED, SIGNALS, Signal
 from rankwatch.schema.link import FINDINGS_PATH
 from rankwatch_agent.cluster.messages import DIGEST_PATH
-from rankwatch_agent.otlp_json import from_json, to_json
-from rankwatch_agent.pipeline import Pipeline
-from rankwatch_agent.receive.refusal import MAX_REQUEST_BYTES, RETRY_AFTER_S, Refusal, check_token
-from rankwatch_agent.signals import JSON, PROTOBUF, SHAPES
+from rankwatch_agent.otlp.json_encoding import from_json, to_json
+from rankwatch_agent.otlp.refusal import MAX_REQUEST_BYTES, RETRY_AFTER_S, Refusal, check_token
+from rankwatch_agent.otlp.signals import JSON, PROTOBUF, SHAPES
+from rankwatch_agent.pipeline.worker import Pipeline
 
 MSGPACK = "application/msgpack"
 

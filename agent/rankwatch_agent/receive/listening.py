@@ -10,7 +10,7 @@ from rankwatch.settings.agent import GRPC, HTTP, Address
 from rankwatch.settings.core import TOKEN
 from rankwatch_agent.errors import CannotDo
 from rankwatch_agent.forward.destinations import Destination
-from rankwatch_agent.pipeline import Pipeline
+from rankwatch_agent.pipeline.worker import Pipeline
 
 
 async def listen(pipeline: Pipeline, servers: contextlib.AsyncExitStack) -> list[str]:

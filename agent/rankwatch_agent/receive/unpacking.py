@@ -7,8 +7,8 @@ from google.protobuf.message import DecodeError
 from rankwatch.schema.agent import Signal
 from rankwatch.schema.codec import FORMAT_ATTRIBUTE, FORMAT_VERSION, PACKED_EVENT, UndecodableBatch, unpack
 from rankwatch.schema.records import Batch
-from rankwatch_agent.receive.refusal import Refusal
-from rankwatch_agent.signals import SHAPES
+from rankwatch_agent.otlp.refusal import Refusal
+from rankwatch_agent.otlp.signals import SHAPES
 
 _PACKED_MARK = PACKED_EVENT.encode()
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rankwatch.scrub import is_secret_name
+from rankwatch.safety.scrub import is_secret_name
 
 POSITIONAL = "positional"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from rankwatch.environment.values import section
 from rankwatch.export.sidecar import private_folder
-from rankwatch.scratch import scratch_file
+from rankwatch.safety.scratch import scratch_file
 
 _GIT_TIMEOUT_S = 20
 _MAX_CHANGED_FILES = 50

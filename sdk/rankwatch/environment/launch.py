@@ -11,8 +11,8 @@ from rankwatch.environment.python_source import variables_read
 from rankwatch.environment.system import system
 from rankwatch.environment.values import section
 from rankwatch.environment.variables import matters
+from rankwatch.safety.scrub import is_secret_name
 from rankwatch.schema.environment import CODE, PACKAGES, SCRIPT, SCRIPT_VARIABLES, SYSTEM, Sections
-from rankwatch.scrub import is_secret_name
 
 
 def script_sections(script: Path) -> Sections:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from rankwatch.safety.scrub import scrub
 from rankwatch.schema.environment import Environment, Sections
-from rankwatch.scrub import scrub
 
 if TYPE_CHECKING:
-    from rankwatch.session import Session
+    from rankwatch.session.session import Session
 
 
 def record_sections(session: "Session", sections: Sections) -> None:

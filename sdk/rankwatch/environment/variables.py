@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rankwatch.environment.values import section
-from rankwatch.scrub import is_secret_name
+from rankwatch.safety.scrub import is_secret_name
 
 _MATTERS = re.compile(
     "(?:NCCL|RCCL|GLOO|UCX|FI|NVSHMEM|CUDA|CUBLAS|CUBLASLT|CUDNN|NVIDIA|NVTE|HIP|HSA|ROCM|ROCR|ROCBLAS|MIOPEN"

@@ -7,11 +7,11 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from rankwatch import guard
 from rankwatch.export.encoder import Request
 from rankwatch.export.link import Link, Reply, Unreachable
 from rankwatch.export.sidecar import Sidecar
-from rankwatch.identity import Identity
+from rankwatch.identity.placement import Identity
+from rankwatch.safety import guard
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.link import FINDINGS_PATH, FINDINGS_REVISION_HEADER, INTERVAL_HEADER, FindingsReply
 from rankwatch.settings.core import AGENT, TOKEN

@@ -7,18 +7,18 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from rankwatch import guard
 from rankwatch.export.delivery import Delivery
 from rankwatch.export.encoder import Encoder, Request
 from rankwatch.export.queue import Deferred
-from rankwatch.identity import Identity
-from rankwatch.probe import Probes
-from rankwatch.run_name import agree_on_identity
+from rankwatch.identity.placement import Identity
+from rankwatch.identity.run_name import agree_on_identity
+from rankwatch.safety import guard
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import RankInfo, Record
+from rankwatch.session.probe import Probes
 
 if TYPE_CHECKING:
-    from rankwatch.session import Session
+    from rankwatch.session.session import Session
 
 _METRICS_PERIOD_S = 5.0
 _RETRY_S = 0.25

@@ -21,8 +21,8 @@ from urllib.parse import urlsplit
 import msgspec
 import psutil
 
-from rankwatch import guard
-from rankwatch.identity import Identity, Rendezvous
+from rankwatch.identity.placement import Identity, Rendezvous
+from rankwatch.safety import guard
 from rankwatch.schema import agent as names
 from rankwatch.schema.agent import GatewayAddress, Presence, SidecarOrder, replace_file, store_name
 from rankwatch.schema.link import host_and_port, is_loopback
@@ -30,7 +30,9 @@ from rankwatch.settings.core import DIR, GATEWAY, TOKEN
 from rankwatch.settings.load import CONFIG_VARIABLE, Settings
 
 # The working directory is taken off the path: a user's own `queue.py` must not stand in for Python's.
-_LAUNCH = "import sys; sys.path[:] = filter(None, sys.path); import rankwatch_agent.sidecar as s; s.main()"
+_LAUNCH = (
+    "import sys; sys.path[:] = filter(None, sys.path); import rankwatch_agent.serve.sidecar as s; s.main()"
+)
 # An interpreter on a busy shared file system can take this long to start and take the lock.
 _START_S = 20.0
 # An agent that keeps dying is started again at once this often, and after that once in `_START_S`.

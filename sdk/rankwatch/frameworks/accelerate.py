@@ -7,9 +7,9 @@ import accelerate
 
 from rankwatch.frameworks.torch.adapting import End, note_gradient_norm, plain_setting, settings_of
 from rankwatch.frameworks.torch.patching import observe
-from rankwatch.patching import on_success
 from rankwatch.probes.saves import saves
-from rankwatch.session import Session
+from rankwatch.safety.patching import on_success
+from rankwatch.session.session import Session
 
 PART = "the accelerate adapter"
 

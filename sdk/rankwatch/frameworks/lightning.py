@@ -7,10 +7,10 @@ from typing import Any
 from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.adapting import End, begin_evaluation, follow_count, settings_of
 from rankwatch.frameworks.torch.patching import observe
-from rankwatch.patching import when_imported
 from rankwatch.probes.saves import saves
+from rankwatch.safety.patching import when_imported
 from rankwatch.schema.steps import FORWARD
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 
 PART = "the lightning adapter"
 

@@ -10,17 +10,17 @@ from mindspore.experimental import optim as torch_style
 from mindspore.train import serialization
 from mindspore.train.callback._callback import CallbackManager
 
-from rankwatch.frameworks._steps import Named, Update, unique_names, update_steps
-from rankwatch.identity import Placement
-from rankwatch.live_placement import placed_by_runtime
-from rankwatch.patching import observe, on_success
+from rankwatch.frameworks.update_steps import Named, Update, unique_names, update_steps
+from rankwatch.identity.live_placement import placed_by_runtime
+from rankwatch.identity.placement import Placement
+from rankwatch.identity.replicas import replicas_of
 from rankwatch.probes.saves import saves
-from rankwatch.replicas import replicas_of
+from rankwatch.safety.patching import observe, on_success
 from rankwatch.schema.steps import COMPILED
 from rankwatch.schema.tensors import TensorInfo
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 from rankwatch.tensors import read_later
-from rankwatch.watched import Watched
+from rankwatch.tensors.watched import Watched
 
 _PART = "the mindspore adapter"
 _PARALLEL_SETTINGS = ("parallel_mode", "device_num", "gradients_mean", "enable_parallel_optimizer")

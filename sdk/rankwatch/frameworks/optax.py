@@ -11,8 +11,8 @@ import optax
 
 from rankwatch.frameworks.jax import adapter
 from rankwatch.frameworks.jax.training import named_arrays
-from rankwatch.patching import observe, observed, on_success, when_imported
-from rankwatch.session import Session
+from rankwatch.safety.patching import observe, observed, on_success, when_imported
+from rankwatch.session.session import Session
 
 _PART = "the optax adapter"
 # These take non-finite gradients by design.

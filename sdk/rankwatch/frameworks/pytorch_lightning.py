@@ -1,7 +1,7 @@
 """Lightning under its older name, which is a separate copy of the same code."""
 
 from rankwatch.frameworks import lightning
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 
 
 def install(session: Session) -> None:

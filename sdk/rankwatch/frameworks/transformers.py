@@ -5,8 +5,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from rankwatch.patching import when_imported
-from rankwatch.session import Session
+from rankwatch.safety.patching import when_imported
+from rankwatch.session.session import Session
 
 PART = "the transformers adapter"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rankwatch import guard
+from rankwatch.safety import guard
 from rankwatch.schema.liveness import Collective
 
 # Both are private: the first holds gloo's collectives, the second NCCL's. Older builds have neither.

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 import msgspec
 
 import rankwatch
+from rankwatch.safety.scrub import scrub_text
+from rankwatch.safety.user_text import packable
 from rankwatch.schema.liveness import Frame
-from rankwatch.scrub import scrub_text
-from rankwatch.user_text import packable
 
 _MAX_FRAMES = 80
 _MAX_CHARS = 160

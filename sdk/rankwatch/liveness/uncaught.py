@@ -4,9 +4,9 @@ import sys
 import traceback
 
 from rankwatch.liveness.stacks import stack_of, with_code
+from rankwatch.safety.scrub import scrub_text
+from rankwatch.safety.user_text import packable
 from rankwatch.schema.liveness import Frame
-from rankwatch.scrub import scrub_text
-from rankwatch.user_text import packable
 
 _MAX_TEXT_CHARS = 600
 

@@ -5,12 +5,12 @@ The monitors and the halt are added only once they are asked for, so that they c
 
 from typing import Any
 
-from rankwatch.config_reload import ConfigReload
-from rankwatch.monitoring import monitoring
-from rankwatch.probe import Probe
+from rankwatch.probes.config_reload import ConfigReload
+from rankwatch.probes.monitoring import monitoring
 from rankwatch.schema.integrity import Limits
 from rankwatch.schema.monitors import SCOPES, MonitorPlan
-from rankwatch.session import Session
+from rankwatch.session.probe import Probe
+from rankwatch.session.session import Session
 from rankwatch.settings import monitors
 from rankwatch.settings.core import BUDGET, INTERVAL
 from rankwatch.settings.halt import HALT
@@ -58,7 +58,7 @@ class Controls(Probe):
             monitoring(session).restart()
             session.emit(_plan(settings), "monitor plan")
         if settings[HALT] and not self._has_halt:
-            from rankwatch.halt import Halt
+            from rankwatch.probes.halt import Halt
 
             self._has_halt = True
             session.add_probe("last", Halt(session))

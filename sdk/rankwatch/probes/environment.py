@@ -11,11 +11,11 @@ from rankwatch.environment.arguments import parse_arguments, take_config_files
 from rankwatch.environment.config_files import file_sections, read_config
 from rankwatch.environment.values import record_sections, section
 from rankwatch.environment.variables import variables
-from rankwatch.guard import guarded
-from rankwatch.probe import Probe
+from rankwatch.safety.guard import guarded
+from rankwatch.safety.scrub import scrub_text
 from rankwatch.schema.environment import ARGUMENTS, FLAGS, VARIABLES
-from rankwatch.scrub import scrub_text
-from rankwatch.session import Session
+from rankwatch.session.probe import Probe
+from rankwatch.session.session import Session
 from rankwatch.settings.config_file import ConfigFileError
 
 # Only a job that ends within its first moments waits at all.

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from rankwatch.current_step import Step
-from rankwatch.probe import Probe
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import GRADIENT
+from rankwatch.session.probe import Probe
+from rankwatch.session.step import Step
 from rankwatch.tensors import read_later
 
 

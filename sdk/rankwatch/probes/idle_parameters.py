@@ -2,9 +2,9 @@
 
 from numbers import Real
 
-from rankwatch.current_step import Step
-from rankwatch.probe import Probe
 from rankwatch.schema.integrity import UNAPPLIED_GRADIENT, RestingParameters
+from rankwatch.session.probe import Probe
+from rankwatch.session.step import Step
 
 
 class IdleParameters(Probe):

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from rankwatch.current_step import Step
 from rankwatch.export.queue import Deferred
-from rankwatch.probe import Probe
+from rankwatch.safety.user_text import plain_name
 from rankwatch.schema.environment import InputTensor, StepInputs
 from rankwatch.schema.records import Record
-from rankwatch.session import Session
+from rankwatch.session.probe import Probe
+from rankwatch.session.session import Session
+from rankwatch.session.step import Step
 from rankwatch.settings.profile import INPUT_STEPS
 from rankwatch.tensors import Measurement, capturing, measure
 from rankwatch.tensors.device import cuda_in_use
-from rankwatch.user_text import plain_name
 
 _MAX_TENSORS_PER_STEP = 32
 _MAX_DEPTH = 3

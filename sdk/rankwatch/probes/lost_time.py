@@ -10,11 +10,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from rankwatch.current_step import Step
-from rankwatch.liveness.cpu_wait import CpuWait
-from rankwatch.probe import Probe
+from rankwatch.probes.cpu_wait import CpuWait
 from rankwatch.schema.liveness import COMPILE, GC
-from rankwatch.session import Session
+from rankwatch.session.probe import Probe
+from rankwatch.session.session import Session
+from rankwatch.session.step import Step
 
 # A reading costs tens of microseconds, so short steps share one. It goes to the last of them.
 _SHORTEST_PERIOD_NS = 40_000_000

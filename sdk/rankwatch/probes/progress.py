@@ -12,7 +12,6 @@ from time import time_ns
 
 import psutil
 
-from rankwatch.current_step import Step
 from rankwatch.liveness import uncaught
 from rankwatch.liveness.flight_recorder import FlightRecorder, collective_timeout_s
 from rankwatch.liveness.page import (
@@ -36,9 +35,10 @@ from rankwatch.liveness.page import (
     Snapshot,
 )
 from rankwatch.liveness.stacks import stack_of
-from rankwatch.probe import Probe
 from rankwatch.schema.liveness import EVALUATION, RankEnd
-from rankwatch.session import Session
+from rankwatch.session.probe import Probe
+from rankwatch.session.session import Session
+from rankwatch.session.step import Step
 from rankwatch.settings.core import AGENT, DIR
 from rankwatch.settings.liveness import HANG_SECONDS
 

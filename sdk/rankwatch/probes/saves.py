@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from rankwatch.export.queue import Deferred
-from rankwatch.probe import Probe
+from rankwatch.safety.scrub import scrub_text
+from rankwatch.safety.user_text import packable
 from rankwatch.schema.checkpoints import (
     BLOCKING_ATTRIBUTE,
     LOAD,
@@ -28,13 +29,12 @@ from rankwatch.schema.checkpoints import (
     SaveEnded,
 )
 from rankwatch.schema.records import Record
-from rankwatch.scrub import scrub_text
+from rankwatch.session.probe import Probe
 from rankwatch.settings.checkpoints import VERIFY
 from rankwatch.tensors import measure
-from rankwatch.user_text import packable
 
 if TYPE_CHECKING:
-    from rankwatch.session import Session
+    from rankwatch.session.session import Session
 
 _TENSORS_PER_RECORD = 2048
 _MAX_FILES_NAMED = 1024

@@ -9,7 +9,7 @@ from rankwatch.probes.lost_time import LostTime
 from rankwatch.probes.progress import Progress
 from rankwatch.probes.saves import Saves
 from rankwatch.probes.weights import Weights
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 
 CHECKS = (Weights, IdleParameters, Gradients, EnvironmentProbe, Inputs, LostTime, Saves, Controls)
 

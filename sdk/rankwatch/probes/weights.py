@@ -1,11 +1,11 @@
 """Fingerprints weights and optimizer state after one update and before the next: nothing should change in
 between."""
 
-from rankwatch.current_step import Step
-from rankwatch.probe import Probe
 from rankwatch.schema.tensors import STATE_AFTER, STATE_BEFORE, WEIGHT_AFTER, WEIGHT_BEFORE
-from rankwatch.session import Session
-from rankwatch.watched import Watched
+from rankwatch.session.probe import Probe
+from rankwatch.session.session import Session
+from rankwatch.session.step import Step
+from rankwatch.tensors.watched import Watched
 
 _WEIGHTS, _STATE = "weights", "optimizer state"
 _VOTE = "the replica vote"

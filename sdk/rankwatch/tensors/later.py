@@ -40,7 +40,7 @@ def read_later(value: Any) -> Later:
     if torch is not None and type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
         return Later(float(value.item()))
     if "jax" in sys.modules and isinstance(value, getattr(sys.modules["jax"], "Array", ())):
-        from rankwatch.frameworks.jax.kernel import ScalarCopy
+        from rankwatch.tensors.jax_kernel import ScalarCopy
 
         return Later(ScalarCopy(value))
     if torch is None or not isinstance(value, torch.Tensor):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankwatch import guard
+from rankwatch.safety import guard
 from rankwatch.tensors.rows import Batch
 from rankwatch.tensors.torch_kernel import TorchBatch
 

@@ -10,9 +10,7 @@ import msgspec
 from rankwatch.schema import environment as sections
 from rankwatch.schema.environment import Sections
 from rankwatch.schema.findings import Finding
-from rankwatch_agent.analysis.diff import vocabulary as words
-from rankwatch_agent.analysis.diff.history import read_history
-from rankwatch_agent.analysis.diff.parting import (
+from rankwatch_agent.analysis.diff.divergence import (
     ARITHMETIC,
     DATA,
     INITIAL_WEIGHTS,
@@ -22,9 +20,11 @@ from rankwatch_agent.analysis.diff.parting import (
     find_parting,
     overlap,
 )
-from rankwatch_agent.analysis.diff.settings import Comparison, Difference, comparable_places, compare_settings
+from rankwatch_agent.analysis.diff.history import read_history
 from rankwatch_agent.analysis.snapshot import rank_environments
 from rankwatch_agent.analysis.snapshot.files import is_snapshot, read_snapshot, written_sections
+from rankwatch_agent.detect.config import vocabulary as words
+from rankwatch_agent.detect.config.settings import Comparison, Difference, comparable_places, compare_settings
 from rankwatch_agent.errors import CannotDo
 from rankwatch_agent.store.run_folder import Run, open_run
 

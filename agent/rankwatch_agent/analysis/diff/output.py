@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from rankwatch_agent.analysis.diff.divergence import Parting
 from rankwatch_agent.analysis.diff.explain import MEASURED, Explanation
-from rankwatch_agent.analysis.diff.parting import Parting
-from rankwatch_agent.analysis.diff.settings import Difference
-from rankwatch_agent.analysis.diff.values import shown
-from rankwatch_agent.analysis.spreadsheet import keep_as_text
+from rankwatch_agent.detect.config.settings import Difference
+from rankwatch_agent.detect.config.values import shown
 from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.store.spreadsheet import keep_as_text
 
 _HEADER = ("Setting", "A", "B", "About", "Where", "Ranks", "Detail")
 _ROWS_SHOWN = 40

@@ -12,14 +12,14 @@ from rankwatch.environment.arguments import take_config_files
 from rankwatch.environment.config_files import file_sections, read_config
 from rankwatch.environment.values import section
 from rankwatch.environment.variables import matters, variables
+from rankwatch.safety.scrub import scrub_text
 from rankwatch.schema.environment import ARGUMENTS, VARIABLES, Sections
 from rankwatch.schema.findings import strict_json
-from rankwatch.scrub import scrub_text
 from rankwatch.settings.config_file import ConfigFileError, read_config_file
 from rankwatch_agent.analysis.snapshot.shell import SHELL_SUFFIXES, ShellScript
-from rankwatch_agent.analysis.snapshot.stored import run_environment
 from rankwatch_agent.errors import CannotDo
 from rankwatch_agent.store.run_folder import open_run
+from rankwatch_agent.store.snapshots import run_environment
 
 FORMAT_VERSION = 1
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from rankwatch.environment.arguments import POSITIONAL, parse_arguments
 from rankwatch.environment.variables import matters
-from rankwatch.scrub import HIDDEN, is_secret_name
+from rankwatch.safety.scrub import HIDDEN, is_secret_name
 
 SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".pbs", ".env", "")
 

@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection, wait
 
 import psutil
 
-from rankwatch.scrub import scrub_text
-from rankwatch_agent.node.preflight.worker import Call, Outcome
+from rankwatch.safety.scrub import scrub_text
+from rankwatch_agent.preflight.worker import Call, Outcome
 
 _DETAIL_CHARS = 300
 _EXIT_S = 10.0

@@ -13,10 +13,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from rankwatch.known_answer import KnownProduct
+from rankwatch.tensors.known_answer import KnownProduct
 from rankwatch_agent.children.preflight import store
-from rankwatch_agent.node.preflight.cluster import StoreAddress
-from rankwatch_agent.node.preflight.results import Check, Device
+from rankwatch_agent.preflight.cluster import StoreAddress
+from rankwatch_agent.preflight.results import Check, Device
 
 _MIB = 2**20
 _MIN_SAMPLES = 6

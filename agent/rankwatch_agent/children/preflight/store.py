@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from rankwatch_agent.node.preflight.cluster import StoreAddress
+from rankwatch_agent.preflight.cluster import StoreAddress
 
 _POLL_S = 0.05
 

@@ -39,7 +39,7 @@ def command(
     Example: rankwatch agent --http 127.0.0.1:4318
     """
     from rankwatch_agent.forward.destinations import checked_destinations
-    from rankwatch_agent.service import run_service
+    from rankwatch_agent.serve.service import run_service
 
     settings = checked_settings(dir=folder, grpc=grpc, http=http)
     if not settings[GRPC] and not settings[HTTP]:

@@ -11,8 +11,8 @@ from rankwatch_agent.cli.common import JsonOption, console, print_json
 from rankwatch_agent.errors import CannotDo
 
 if TYPE_CHECKING:
-    from rankwatch_agent.analysis.balance.costs import Costs
-    from rankwatch_agent.analysis.balance.timeline import LayerNames
+    from rankwatch_agent.balance.costs import Costs
+    from rankwatch_agent.balance.timeline import LayerNames
 
 _NO_PROFILE = "has no layer profile of every stage; run two steps or more with RANKWATCH_PROFILE=1"
 
@@ -69,12 +69,12 @@ def command(
 
     Example: rankwatch balance rankwatch-runs --stages 4 --micro-batches 16 --memory 80GB -o plan
     """
-    from rankwatch_agent.analysis.balance import request
-    from rankwatch_agent.analysis.balance.estimate import estimated_costs
-    from rankwatch_agent.analysis.balance.measured import measured_pipeline, profiled_costs
-    from rankwatch_agent.analysis.balance.output import print_measured, print_outcome, to_json, write_settings
-    from rankwatch_agent.analysis.balance.planner import find_plan
-    from rankwatch_agent.analysis.balance.timeline import LayerNames
+    from rankwatch_agent.balance import request
+    from rankwatch_agent.balance.estimate import estimated_costs
+    from rankwatch_agent.balance.measured import measured_pipeline, profiled_costs
+    from rankwatch_agent.balance.output import print_measured, print_outcome, to_json, write_settings
+    from rankwatch_agent.balance.planner import find_plan
+    from rankwatch_agent.balance.timeline import LayerNames
     from rankwatch_agent.store.run_folder import open_run
 
     if not 0 < time_limit < math.inf:
@@ -108,8 +108,8 @@ def command(
 
 
 def _file_costs(path: Path, names: "LayerNames", micro_batches: int | None, as_json: bool) -> "Costs":
-    from rankwatch_agent.analysis.balance.dry_run import MoreRunsNeeded
-    from rankwatch_agent.analysis.balance.request import file_costs
+    from rankwatch_agent.balance.dry_run import MoreRunsNeeded
+    from rankwatch_agent.balance.request import file_costs
 
     try:
         return file_costs(path, names, micro_batches)

@@ -65,7 +65,7 @@ def command(
 
 
 def _write_csv(run: "Run", folder: Path, scopes: list[str], steps_per_file: int | None) -> dict[Path, int]:
-    from rankwatch_agent.analysis.tensor_csv import RECORD_TYPES, TensorCsv
+    from rankwatch_agent.store.tensor_csv import RECORD_TYPES, TensorCsv
 
     scopes = [scope.strip().lower() for scope in scopes]
     # Before any file is replaced.
@@ -90,8 +90,8 @@ def _check_scopes(run: "Run", scopes: list[str]) -> None:
 
 
 def _write_otlp(run: "Run", folder: Path) -> dict[Path, int]:
-    from rankwatch_agent.otlp_json import to_json
-    from rankwatch_agent.signals import SHAPES
+    from rankwatch_agent.otlp.json_encoding import to_json
+    from rankwatch_agent.otlp.signals import SHAPES
 
     folder.mkdir(parents=True, exist_ok=True)
     lines = {}

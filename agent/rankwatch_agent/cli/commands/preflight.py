@@ -44,12 +44,12 @@ def command(
     """
     import msgspec
 
-    from rankwatch_agent.node.preflight.cluster import find_seat
-    from rankwatch_agent.node.preflight.export import canaries, export, preflight_destinations
-    from rankwatch_agent.node.preflight.history import read_baseline
-    from rankwatch_agent.node.preflight.procedure import Options, run_preflight
-    from rankwatch_agent.node.preflight.results import Report
-    from rankwatch_agent.node.preflight.table import render, verdict_line
+    from rankwatch_agent.preflight.cluster import find_seat
+    from rankwatch_agent.preflight.export import canaries, export, preflight_destinations
+    from rankwatch_agent.preflight.history import read_baseline
+    from rankwatch_agent.preflight.procedure import Options, run_preflight
+    from rankwatch_agent.preflight.results import Report
+    from rankwatch_agent.preflight.table import render, verdict_line
 
     settings = checked_settings()
     if not 0 <= seconds <= _MAX_S:

@@ -11,12 +11,12 @@ from rankwatch.schema import environment as sections
 from rankwatch.schema.environment import Environment
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import FrameworkInfo, Source
-from rankwatch_agent.analysis.diff import vocabulary as words
-from rankwatch_agent.analysis.diff.settings import Key, is_noise, key_of, mentions, place_of, topic_of
-from rankwatch_agent.analysis.diff.values import shown
-from rankwatch_agent.analysis.snapshot.stored import sections_in
+from rankwatch_agent.detect.config import vocabulary as words
+from rankwatch_agent.detect.config.settings import Key, is_noise, key_of, mentions, place_of, topic_of
+from rankwatch_agent.detect.config.values import shown
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
+from rankwatch_agent.store.snapshots import sections_in
 
 # Ranks report within moments of each other; a verdict before the last one could blame the majority.
 _QUIET_S = 10.0

@@ -28,10 +28,10 @@ from rankwatch.schema.checkpoints import (
 )
 from rankwatch.schema.records import RankInfo, Reading, Record, Source, Span
 from rankwatch.settings.checkpoints import SEAL, VERIFY
-from rankwatch_agent.checkpoints.audit import Auditor, verdict_on
-from rankwatch_agent.checkpoints.ledger import Ledger
-from rankwatch_agent.checkpoints.transfers import Inbox, Transfer
-from rankwatch_agent.checkpoints.whereabouts import current_stamp, is_remote, locate
+from rankwatch_agent.node.saves.audit import Auditor, verdict_on
+from rankwatch_agent.node.saves.ledger import Ledger
+from rankwatch_agent.node.saves.location import current_stamp, is_remote, locate
+from rankwatch_agent.node.saves.transfers import Inbox, Transfer
 from rankwatch_agent.node.watcher import WatchContext, Watcher
 
 # How long the other ranks of this node have to report the same save.

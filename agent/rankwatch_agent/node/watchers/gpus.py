@@ -12,8 +12,8 @@ from rankwatch.schema import hardware
 from rankwatch.schema.catalogue import Metric
 from rankwatch.schema.hardware import GpuHealth, RankGpu
 from rankwatch.schema.records import RankInfo, Record, Source
-from rankwatch_agent.counters import reading
 from rankwatch_agent.node.watcher import WatchContext, Watcher
+from rankwatch_agent.otlp.counters import reading
 
 _THROTTLES = {
     "power_cap": nvml.nvmlClocksThrottleReasonSwPowerCap,

@@ -11,8 +11,8 @@ import psutil
 from rankwatch.schema import hardware
 from rankwatch.schema.hardware import Headroom
 from rankwatch.schema.records import RankInfo, Record, Source
-from rankwatch_agent.counters import reading
 from rankwatch_agent.node.watcher import WatchContext, Watcher
+from rankwatch_agent.otlp.counters import reading
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")

@@ -7,8 +7,8 @@ from pathlib import Path
 from rankwatch.schema.monitors import SCOPES
 from rankwatch.schema.records import Record, Source
 from rankwatch.settings.monitors import OUTPUT_DIR
-from rankwatch_agent.analysis.tensor_csv import RECORD_TYPES, TensorCsv
 from rankwatch_agent.node.watcher import WatchContext, Watcher
+from rankwatch_agent.store.tensor_csv import RECORD_TYPES, TensorCsv
 
 _log = logging.getLogger(__name__)
 

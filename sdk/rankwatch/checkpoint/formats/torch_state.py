@@ -6,9 +6,9 @@ from typing import Any
 
 from rankwatch.checkpoint.formats.contents import FileContents
 from rankwatch.checkpoint.formats.pickles import Call, Global, fields_of, unwrapped
+from rankwatch.checkpoint.nested import Children, named_leaves, plain_children
 from rankwatch.checkpoint.report import Damage
 from rankwatch.checkpoint.tensors import Extent, Piece, Tensor, as_shape, is_size, numpy_dtype
-from rankwatch.nested import Children, named_leaves, plain_children
 
 _STORAGE_DTYPES = {
     "DoubleStorage": "float64",

@@ -8,7 +8,6 @@ from typing import Any
 import deepspeed
 from torch import nn
 
-from rankwatch.current_step import Step
 from rankwatch.frameworks.deepspeed.layout import PART, EngineLayout
 from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.adapting import (
@@ -21,11 +20,12 @@ from rankwatch.frameworks.torch.adapting import (
 from rankwatch.frameworks.torch.discovery import layout_makers, wrapper_classes
 from rankwatch.frameworks.torch.layout import Layout
 from rankwatch.frameworks.torch.patching import observe
-from rankwatch.guard import guarded
-from rankwatch.patching import on_success
 from rankwatch.probes.saves import saves
+from rankwatch.safety.guard import guarded
+from rankwatch.safety.patching import on_success
 from rankwatch.schema.steps import StepRecord
-from rankwatch.session import Session
+from rankwatch.session.session import Session
+from rankwatch.session.step import Step
 from rankwatch.tensors import Later, read_later
 
 

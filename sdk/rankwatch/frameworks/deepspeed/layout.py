@@ -12,7 +12,7 @@ from rankwatch.frameworks.torch.adapting import plain_setting, settings_of
 from rankwatch.frameworks.torch.layout import Accumulator, Framework, Holder, Layout, Place, describe
 from rankwatch.frameworks.torch.replicas import Ranks, axis_of, ranks_of
 from rankwatch.schema.records import Axis
-from rankwatch.watched import MASTER, Optimized, Watched
+from rankwatch.tensors.watched import MASTER, Optimized, Watched
 
 PART = "the deepspeed adapter"
 

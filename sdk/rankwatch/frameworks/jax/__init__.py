@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 
 if TYPE_CHECKING:
     from rankwatch.frameworks.jax.training import JaxTraining

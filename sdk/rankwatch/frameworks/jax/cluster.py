@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax._src import distributed
 
-from rankwatch.frameworks._steps import Named
-from rankwatch.identity import Placement
-from rankwatch.live_placement import placed_by_runtime
+from rankwatch.frameworks.update_steps import Named
+from rankwatch.identity.live_placement import placed_by_runtime
+from rankwatch.identity.placement import Placement
 from rankwatch.schema.records import Axis
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 
 _AXIS_NAMES = {
     **dict.fromkeys(("data", "batch", "dp"), "data"),

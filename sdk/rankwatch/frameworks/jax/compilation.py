@@ -5,9 +5,9 @@ from typing import Any
 import jax
 from jax._src.core import trace_state_clean
 
-from rankwatch.guard import guarded
+from rankwatch.safety.guard import guarded
 from rankwatch.schema.liveness import COMPILE
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 
 _EVENTS = "/jax/core/compile/"
 _BACKEND_EVENT = f"{_EVENTS}backend_compile_duration"

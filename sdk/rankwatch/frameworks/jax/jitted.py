@@ -9,10 +9,10 @@ from typing import Any
 import jax
 from jax._src import core, pjit, source_info_util, traceback_util
 
-from rankwatch import patching
 from rankwatch.frameworks.jax.layout import Layout, Notes
-from rankwatch.guard import guarded
-from rankwatch.patching import observe, on_success
+from rankwatch.safety import patching
+from rankwatch.safety.guard import guarded
+from rankwatch.safety.patching import observe, on_success
 
 PART = "the jax adapter"
 _MAX_SIGNATURES = 64

@@ -14,7 +14,7 @@ from jax._src.interpreters.batching import BatchTracer
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
-from rankwatch.frameworks._steps import Named, free_prefix
+from rankwatch.frameworks.update_steps import Named, free_prefix
 
 WEIGHTS, GRADIENTS, LOSS, COUNT = "weights", "gradients", "loss", "count"
 _MAX_NOTES = 256

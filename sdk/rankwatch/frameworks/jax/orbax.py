@@ -5,9 +5,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rankwatch.patching import observe, when_imported
 from rankwatch.probes.saves import Transfer, saves
-from rankwatch.session import Session
+from rankwatch.safety.patching import observe, when_imported
+from rankwatch.session.session import Session
 
 _PART = "the orbax saves"
 _V1 = "orbax.checkpoint.experimental.v1._src"

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from rankwatch.frameworks.jax.kernel import Copy, LocalArray
-from rankwatch.replicas import replicas_of
+from rankwatch.identity.replicas import replicas_of
 from rankwatch.schema.copies import copy_name
 from rankwatch.schema.tensors import Replicas, TensorInfo
-from rankwatch.watched import Watched
+from rankwatch.tensors.jax_kernel import Copy, LocalArray
+from rankwatch.tensors.watched import Watched
 
 # The start and stop along each dimension.
 _Piece = tuple[tuple[int, int], ...]

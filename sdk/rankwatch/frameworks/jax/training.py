@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from jax._src.array import ArrayImpl
 from jax._src.core import trace_state_clean
 
-from rankwatch.frameworks._steps import Named, Update, update_steps
 from rankwatch.frameworks.jax import cluster, sharding
 from rankwatch.frameworks.jax.compilation import time_compilations
 from rankwatch.frameworks.jax.jitted import PART, JitCalls
 from rankwatch.frameworks.jax.layout import COUNT, GRADIENTS, LOSS, WEIGHTS, Layout, Notes, Positions
 from rankwatch.frameworks.jax.orbax import OrbaxSaves
-from rankwatch.patching import observed, on_success, replace
+from rankwatch.frameworks.update_steps import Named, Update, update_steps
+from rankwatch.safety.patching import observed, on_success, replace
 from rankwatch.schema.steps import COMPILED
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 from rankwatch.tensors import read_later
 
 

@@ -2,9 +2,9 @@
 
 import keras
 
-from rankwatch.guard import warn_once
-from rankwatch.patching import observe
-from rankwatch.session import Session
+from rankwatch.safety.guard import warn_once
+from rankwatch.safety.patching import observe
+from rankwatch.session.session import Session
 
 PART = "the keras adapter"
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import keras
 
-from rankwatch.frameworks._steps import update_steps
 from rankwatch.frameworks.keras import PART
 from rankwatch.frameworks.keras.optimizers import iterations
-from rankwatch.patching import observe, on_success
+from rankwatch.frameworks.update_steps import update_steps
+from rankwatch.safety.patching import observe, on_success
 from rankwatch.schema.steps import EVALUATION_SPAN, StepRecord
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 from rankwatch.tensors import Later, read_later
 
 

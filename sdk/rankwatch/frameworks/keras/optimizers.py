@@ -8,11 +8,11 @@ import keras
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-from rankwatch.frameworks._steps import Named, Update, unique_names, update_steps
 from rankwatch.frameworks.keras import PART
-from rankwatch.patching import observe, on_success
-from rankwatch.session import Session
-from rankwatch.watched import Watched
+from rankwatch.frameworks.update_steps import Named, Update, unique_names, update_steps
+from rankwatch.safety.patching import observe, on_success
+from rankwatch.session.session import Session
+from rankwatch.tensors.watched import Watched
 
 
 class Optimizers:

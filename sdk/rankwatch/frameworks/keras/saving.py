@@ -7,9 +7,9 @@ from typing import Any
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.saving import saving_lib
 
-from rankwatch.patching import observe
 from rankwatch.probes.saves import saves
-from rankwatch.session import Session
+from rankwatch.safety.patching import observe
+from rankwatch.session.session import Session
 
 _PART = "the keras saves"
 

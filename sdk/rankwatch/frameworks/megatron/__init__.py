@@ -1,6 +1,6 @@
 """The Megatron-Core adapter."""
 
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 
 PART = "the megatron adapter"
 

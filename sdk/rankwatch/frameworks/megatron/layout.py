@@ -15,7 +15,7 @@ from rankwatch.frameworks.torch.discovery import innermost
 from rankwatch.frameworks.torch.layout import Fragment, Framework, Holder, Layout, Place, describe
 from rankwatch.frameworks.torch.replicas import Ranks, axis_of, product, ranks_of
 from rankwatch.schema.records import Axis
-from rankwatch.watched import MASTER, Optimized, Watched
+from rankwatch.tensors.watched import MASTER, Optimized, Watched
 
 _MODEL_SETTINGS = """
     sequence_parallel expert_tensor_parallel_size num_layers hidden_size num_attention_heads num_moe_experts

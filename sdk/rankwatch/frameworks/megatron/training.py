@@ -15,10 +15,10 @@ from rankwatch.frameworks.torch.adapting import End, ManagedUpdate, manage_updat
 from rankwatch.frameworks.torch.discovery import ORDINARY, layout_makers, wrapper_classes
 from rankwatch.frameworks.torch.layout import Layout
 from rankwatch.frameworks.torch.patching import observe
-from rankwatch.guard import guarded
-from rankwatch.patching import on_success, when_imported
 from rankwatch.probes.saves import saves
-from rankwatch.session import Session
+from rankwatch.safety.guard import guarded
+from rankwatch.safety.patching import on_success, when_imported
+from rankwatch.session.session import Session
 
 
 class MegatronTraining:

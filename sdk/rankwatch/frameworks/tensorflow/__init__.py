@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 
 if TYPE_CHECKING:
     from rankwatch.frameworks.tensorflow.training import TensorFlowTraining

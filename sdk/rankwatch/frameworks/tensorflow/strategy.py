@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from rankwatch.replicas import replicas_of
+from rankwatch.identity.replicas import replicas_of
 from rankwatch.schema.copies import copy_name
 from rankwatch.schema.tensors import TensorInfo
-from rankwatch.watched import Watched
+from rankwatch.tensors.watched import Watched
 
 
 def worker_position(strategy: Any) -> tuple[int, int] | None:

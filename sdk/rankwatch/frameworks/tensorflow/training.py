@@ -10,15 +10,15 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
-from rankwatch.frameworks._steps import Named, Update, unique_names, update_steps
 from rankwatch.frameworks.tensorflow.strategy import describe, strategy_config, worker_position
-from rankwatch.identity import Placement
-from rankwatch.live_placement import placed_by_runtime
-from rankwatch.patching import observe, on_success
+from rankwatch.frameworks.update_steps import Named, Update, unique_names, update_steps
+from rankwatch.identity.live_placement import placed_by_runtime
+from rankwatch.identity.placement import Placement
 from rankwatch.probes.saves import saves
+from rankwatch.safety.patching import observe, on_success
 from rankwatch.schema.records import Axis
 from rankwatch.schema.steps import COMPILED
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 from rankwatch.tensors import read_later
 
 _PART = "the tensorflow adapter"

@@ -4,9 +4,9 @@ import functools
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from rankwatch.guard import guarded
-from rankwatch.patching import when_imported
-from rankwatch.session import Session
+from rankwatch.safety.guard import guarded
+from rankwatch.safety.patching import when_imported
+from rankwatch.session.session import Session
 
 if TYPE_CHECKING:
     from rankwatch.frameworks.torch.training import TorchTraining
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def install(session: Session) -> None:
     from rankwatch.frameworks.torch import ddp, discovery, fsdp, pipelining
-    from rankwatch.probes.torch.standard import install_probes
+    from rankwatch.frameworks.torch.probes.standard import install_probes
 
     def follow_replicate(composable: ModuleType) -> None:
         discovery.layout_makers.append(guarded(ddp.PART)(functools.partial(ddp.replicate_layout, composable)))

@@ -11,13 +11,13 @@ import torch
 from rankwatch.export.queue import Deferred
 from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.patching import observe
-from rankwatch.guard import guarded
+from rankwatch.safety.guard import guarded
+from rankwatch.safety.user_text import attributes_from
 from rankwatch.schema.records import Record, Span
 from rankwatch.schema.steps import EVALUATION_SPAN, StepRecord
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 from rankwatch.tensors import capturing, read_later
-from rankwatch.user_text import attributes_from
-from rankwatch.watched import dtype_name
+from rankwatch.tensors.watched import dtype_name
 
 End = Callable[[Any], None]
 

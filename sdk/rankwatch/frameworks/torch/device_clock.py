@@ -8,10 +8,10 @@ import functools
 import time
 from typing import Any, NamedTuple
 
-from rankwatch.current_step import Step
-from rankwatch.probe import Probe
 from rankwatch.schema.steps import DATA, StepRecord
-from rankwatch.session import Session
+from rankwatch.session.probe import Probe
+from rankwatch.session.session import Session
+from rankwatch.session.step import Step
 from rankwatch.tensors.device import all_done, capturing, record_event, seconds_between
 
 # A step of more phases than this keeps the host's times.

@@ -11,7 +11,7 @@ from torch.nn.modules import module as module_hooks
 from rankwatch.frameworks.torch.ddp import ddp_layout
 from rankwatch.frameworks.torch.layout import DISCOVERY, Layout, Place
 from rankwatch.frameworks.torch.patching import observe
-from rankwatch.guard import guarded
+from rankwatch.safety.guard import guarded
 
 # The attributes under which torch's wrappers keep the user's module.
 _WRAPPED_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")

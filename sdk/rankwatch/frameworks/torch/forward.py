@@ -14,7 +14,7 @@ from rankwatch.frameworks.torch.discovery import unwrapped
 from rankwatch.frameworks.torch.patching import observe_calls
 from rankwatch.frameworks.torch.source import TorchSource
 from rankwatch.schema.steps import BACKWARD, FORWARD
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 from rankwatch.tensors import capturing
 
 _PART = "the forward span"

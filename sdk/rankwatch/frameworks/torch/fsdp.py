@@ -24,11 +24,11 @@ from rankwatch.frameworks.torch.layout import (
 from rankwatch.frameworks.torch.meshes import mesh_ranks
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.frameworks.torch.replicas import Ranks, axis_of, in_process_group, product, ranks_of
-from rankwatch.guard import guarded
-from rankwatch.patching import on_success
+from rankwatch.safety.guard import guarded
+from rankwatch.safety.patching import on_success
 from rankwatch.schema.records import Axis
-from rankwatch.session import Session
-from rankwatch.watched import Optimized, Watched
+from rankwatch.session.session import Session
+from rankwatch.tensors.watched import Optimized, Watched
 
 PART = "the FSDP adapter"
 

@@ -8,12 +8,12 @@ import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from rankwatch.frameworks.torch.layout import Accumulator, Fragment
-from rankwatch.guard import guarded
+from rankwatch.safety.guard import guarded
 from rankwatch.schema.tensors import TensorInfo
-from rankwatch.session import Session
-from rankwatch.tables import Readings
+from rankwatch.session.session import Session
+from rankwatch.session.tables import Readings
 from rankwatch.tensors.fresh import measure_fresh
-from rankwatch.watched import dtype_name
+from rankwatch.tensors.watched import dtype_name
 
 
 class GradientHooks:

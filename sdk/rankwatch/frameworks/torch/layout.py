@@ -10,7 +10,7 @@ from torch import nn
 
 from rankwatch.schema.records import Axis
 from rankwatch.schema.tensors import Replicas, TensorInfo
-from rankwatch.watched import MASTER, Optimized, Watched, dtype_name
+from rankwatch.tensors.watched import MASTER, Optimized, Watched, dtype_name
 
 DISCOVERY = "model discovery"
 

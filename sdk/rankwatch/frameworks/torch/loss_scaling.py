@@ -8,7 +8,7 @@ import torch
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.frameworks.torch.updates import Updates
 from rankwatch.schema.steps import StepRecord
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 from rankwatch.tensors import capturing, read_later
 
 _PART = "loss scaling"

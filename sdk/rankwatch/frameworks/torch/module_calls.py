@@ -16,11 +16,11 @@ from torch import nn
 
 from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.discovery import innermost, unwrapped
-from rankwatch.guard import guarded
+from rankwatch.safety.guard import guarded
 from rankwatch.schema.tensors import TensorInfo
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 from rankwatch.tensors import capturing
-from rankwatch.watched import Watched, dtype_name
+from rankwatch.tensors.watched import Watched, dtype_name
 
 _PART = "watching module calls"
 _COMPILED = "torch.compile runs them, so their activations are not covered"

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from rankwatch import patching
-from rankwatch.patching import Observer
+from rankwatch.safety import patching
+from rankwatch.safety.patching import Observer
 
 
 def observed(original: Callable[..., Any], part: str, observer: Observer) -> Callable[..., Any]:

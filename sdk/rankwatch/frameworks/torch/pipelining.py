@@ -8,10 +8,10 @@ import torch
 from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.adapting import End, time_stage
 from rankwatch.frameworks.torch.patching import observe
-from rankwatch.patching import on_success
+from rankwatch.safety.patching import on_success
 from rankwatch.schema.records import Axis
 from rankwatch.schema.steps import BACKWARD, FORWARD, StepRecord
-from rankwatch.session import Session
+from rankwatch.session.session import Session
 
 PART = "the pipelining adapter"
 

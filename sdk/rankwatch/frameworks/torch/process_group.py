@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 
 from rankwatch.frameworks.torch.replicas import in_process_group
-from rankwatch.identity import Placement, Rendezvous
-from rankwatch.live_placement import placed_by_runtime
+from rankwatch.identity.live_placement import placed_by_runtime
+from rankwatch.identity.placement import Placement, Rendezvous
 
 
 def locate(launcher: Placement) -> Placement | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankwatch import replicas
+from rankwatch.identity import replicas
 from rankwatch.schema.records import Axis
 
 # Global ranks in rising order, this process's among them. Empty stands for this rank alone.

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from rankwatch import guard
 from rankwatch.frameworks.torch.ddp import DdpLayout
 from rankwatch.frameworks.torch.discovery import ModuleRegistry, layout_at, places, walk
 from rankwatch.frameworks.torch.layout import (
@@ -28,9 +27,10 @@ from rankwatch.frameworks.torch.layout import (
 )
 from rankwatch.frameworks.torch.meshes import Meshes
 from rankwatch.frameworks.torch.replicas import in_process_group, replicas_of
+from rankwatch.safety import guard
 from rankwatch.schema.tensors import Replicas
 from rankwatch.tensors.torch_tensors import unobserved
-from rankwatch.watched import Optimized, TensorSource, Watched
+from rankwatch.tensors.watched import Optimized, TensorSource, Watched
 
 T = TypeVar("T")
 _LAYOUT_OF = operator.attrgetter("layout")

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from rankwatch.current_step import Step
 from rankwatch.frameworks.torch import process_group
 from rankwatch.frameworks.torch.forward import ForwardTiming
 from rankwatch.frameworks.torch.loss_scaling import follow_scaler, note_fused_skip
 from rankwatch.frameworks.torch.patching import observe, observed
 from rankwatch.frameworks.torch.source import TorchSource
 from rankwatch.frameworks.torch.updates import Updates
-from rankwatch.probe import Probe
 from rankwatch.schema.steps import BACKWARD, DATA, FORWARD, OPTIMIZER
 from rankwatch.schema.tensors import UnusedWrapper
-from rankwatch.session import Session
+from rankwatch.session.probe import Probe
+from rankwatch.session.session import Session
+from rankwatch.session.step import Step
 from rankwatch.tensors import capturing, read_later
 
 # One optimizer for each parameter is a known recipe; past this many, models are looked for at first use.

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizer_hooks
 
-from rankwatch.current_step import Step
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.frameworks.torch.source import TorchSource
-from rankwatch.guard import guarded
+from rankwatch.safety.guard import guarded
 from rankwatch.schema.steps import COMPILED, OPTIMIZER
-from rankwatch.session import Session
+from rankwatch.session.session import Session
+from rankwatch.session.step import Step
 from rankwatch.tensors import capturing
 
 _PART = "the step count"

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from rankwatch.current_step import Step
-from rankwatch.monitoring import monitoring
-from rankwatch.probe import Probe
+from rankwatch.probes.monitoring import monitoring
 from rankwatch.schema.monitors import (
     GRADIENT_REDUCED,
     OPTIMIZER,
@@ -14,7 +12,9 @@ from rankwatch.schema.monitors import (
     PARAMETER_BEFORE,
     WEIGHT_GRAD,
 )
-from rankwatch.session import Session
+from rankwatch.session.probe import Probe
+from rankwatch.session.session import Session
+from rankwatch.session.step import Step
 from rankwatch.tensors import read_later
 
 

@@ -1,0 +1,1 @@
+"""The protocol: its signals, encodings and refusals, and the names and counts that we export."""

@@ -1,0 +1,1 @@
+"""One request's way through the agent, from its arrival to the store."""

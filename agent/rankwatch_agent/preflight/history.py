@@ -1,0 +1,63 @@
+"""The health history, one file for each node, and baseline files."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from rankwatch.schema.agent import replace_file
+from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.preflight.results import FORMAT_VERSION, Check, Report
+from rankwatch_agent.preflight.speed import Reference, references
+
+T = TypeVar("T")
+
+KEPT_REPORTS = 50
+# Fewer say too little about how far one run differs from the next.
+_RUNS_TO_JUDGE_BY = 3
+_MAX_FILE_BYTES = 256 * 2**20
+
+
+class _Stored(msgspec.Struct):
+    format: int
+    reports: list[Report]
+
+
+class History:
+    def __init__(self, folder: Path, node: str) -> None:
+        self.path = folder / f"{quote(node, safe='')}.json"
+        self._reports = _read(self.path, _Stored, "health history").reports if self.path.exists() else []
+
+    def reference(self, check: Check) -> Reference | None:
+        earlier = (
+            old for report in self._reports for old in report.checks if old.device_id == check.device_id
+        )
+        return references(earlier, _RUNS_TO_JUDGE_BY).get(check.kind)
+
+    def add(self, report: Report) -> None:
+        self._reports = [*self._reports, report][-KEPT_REPORTS:]
+        replace_file(self.path, msgspec.json.encode(_Stored(FORMAT_VERSION, self._reports)))
+
+
+def read_baseline(path: Path) -> dict[str, Reference]:
+    found = references(_read(path, Report, "output of `rankwatch preflight --json`").checks, at_least=1)
+    if not found:
+        raise CannotDo(f"{path} holds no passed check with a time")
+    return found
+
+
+def _read(path: Path, kind: type[T], what: str) -> T:
+    with path.open("rb") as file:
+        content = file.read(_MAX_FILE_BYTES + 1)
+    if len(content) > _MAX_FILE_BYTES:
+        raise CannotDo(f"{path} is over the limit of {_MAX_FILE_BYTES >> 20} MiB")
+    try:
+        value = json.loads(content)
+        version = value.get("format") if isinstance(value, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise CannotDo(f"{path} has format {version}; this rankwatch reads up to {FORMAT_VERSION}")
+        return msgspec.convert(value, kind)
+    except (ValueError, RecursionError) as error:
+        raise CannotDo(f"{path} is not the {what}: {error}") from error

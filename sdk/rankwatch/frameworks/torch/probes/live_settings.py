@@ -1,0 +1,34 @@
+"""Records torch's flags, the optimizers' hyperparameters and an outline of the model, at the first update."""
+
+from typing import Any
+
+from rankwatch.environment.values import record_sections, section
+from rankwatch.frameworks.torch import adapter
+from rankwatch.frameworks.torch import live_state as torch_state
+from rankwatch.schema.environment import FLAGS, LIBRARIES, MODEL, OPTIMIZER
+from rankwatch.session.probe import Probe
+from rankwatch.session.step import Step
+
+
+class LiveSettings(Probe):
+    name = "live settings"
+    only_checked_steps = True
+    _recorded = False
+    _autocast: Any = None
+
+    def batch(self, origin: str, value: Any) -> None:
+        if not self._recorded and origin == "input":
+            self._autocast = self._autocast or torch_state.autocast_dtype(self.session.rank.device)
+
+    def before_first_update(self, step: Step) -> None:
+        if self._recorded:
+            return
+        self._recorded = True
+        source = adapter(self.session).source
+        sections = {
+            FLAGS: {**torch_state.flags(), "autocast": self._autocast},
+            LIBRARIES: torch_state.libraries(),
+            OPTIMIZER: torch_state.hyperparameters(list(source.optimizers.values())),
+            MODEL: torch_state.model_summary(root for _, root in source.roots),
+        }
+        record_sections(self.session, {name: section(values) for name, values in sections.items()})

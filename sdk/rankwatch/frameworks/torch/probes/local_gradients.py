@@ -1,0 +1,96 @@
+"""Reads a few small gradients on every step, before any reduction spreads a NaN to the other ranks.
+
+They are the ones nearest the input, which backward reaches last and so carries every fault to.
+"""
+
+import math
+import time
+from collections import deque
+from typing import Any
+
+import torch
+
+from rankwatch.frameworks.torch import adapter
+from rankwatch.frameworks.torch.device_clock import device_clock
+from rankwatch.frameworks.torch.gradient_hooks import register_first
+from rankwatch.frameworks.torch.layout import Fragment
+from rankwatch.safety import guard
+from rankwatch.safety.guard import guarded
+from rankwatch.schema.steps import StepRecord
+from rankwatch.session.probe import Probe
+from rankwatch.session.session import Session
+from rankwatch.session.step import Step
+from rankwatch.tensors import Measurement, capturing
+from rankwatch.tensors.fresh import measure_fresh
+
+_CHECK = "first-layer gradients before reduction"
+_TENSORS = 2
+_SMALL_ELEMENTS = 16_384
+_MAX_READINGS = 512
+
+
+class LocalGradients(Probe):
+    name = "local gradient"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        adapter(session).source.on_refresh.append(guarded(self.part)(self._choose))
+        self._handles: list[Any] = []
+        self._read: deque[tuple[str, Measurement]] = deque(maxlen=_MAX_READINGS)
+        self._ready_ns = 0
+        self._clock = device_clock(session)
+
+    def _choose(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        trained = adapter(self.session).source.accumulators()
+        small = [each for each in trained if each.elements <= _SMALL_ELEMENTS]
+        self._handles = [
+            register_first(each.leaf, self._hook(each.name, each.fragment))
+            for each in small[:_TENSORS] or trained[:1]
+        ]
+
+    def _hook(self, name: str, fragment: Fragment | None) -> Any:
+        part, session = self.part, self.session
+
+        # One function with the guard written out: backward has just emptied the caches.
+        def hook(parameter: torch.Tensor) -> None:
+            if torch.compiler.is_compiling() or part in guard.disabled or not session.is_open:
+                return
+            try:
+                if (whole := parameter.grad) is None or capturing():
+                    return
+                self._ready_ns = time.time_ns()
+                if self._clock.device is not None:
+                    self._clock.note_local_gradient()
+                gradient = fragment.of(whole) if fragment else getattr(whole, "_local_tensor", whole)
+                if gradient.numel() > _SMALL_ELEMENTS and gradient.layout is torch.strided:
+                    gradient = gradient[: max(_SMALL_ELEMENTS * len(gradient) // gradient.numel(), 1)]
+                # Sharding frameworks take the gradient away after each micro-batch, so each one counts.
+                self._read.append((name, measure_fresh(gradient)))
+            except Exception as error:
+                guard.fail(part, error)
+
+        # Otherwise saving the model warns that the hook is not saved with it.
+        return torch.utils.hooks.unserializable_hook(hook)
+
+    def step_end(self, step: Step) -> None:
+        read = list(self._read)
+        self._read.clear()
+        if not read:
+            if step.checked:
+                self.session.coverage.miss(_CHECK, "no parameter got a gradient from backward")
+            return
+        self.session.coverage.count(_CHECK, len(dict(read)))
+        local_seconds = (self._ready_ns - step.start_ns) / 1e9
+
+        def complete(record: StepRecord) -> None:
+            norms = {}
+            for name, measurement in read:
+                norms[name], is_finite = measurement.first_norm()
+                if not is_finite and record.non_finite_local_gradient is None:
+                    record.non_finite_local_gradient = name
+            record.local_seconds = local_seconds
+            record.local_gradient_norm = math.hypot(*norms.values()) / (record.loss_scale or 1)
+
+        step.defer(read[-1][1], complete)

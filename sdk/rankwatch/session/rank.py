@@ -1,0 +1,89 @@
+"""This process as a rank: its placement, and the resource that its telemetry carries."""
+
+import os
+import platform
+import socket
+import uuid
+from collections.abc import Callable
+from urllib.parse import unquote
+
+import psutil
+
+from rankwatch.identity.launchers import launcher_placement
+from rankwatch.identity.placement import Identity, Placement, Rendezvous
+from rankwatch.safety.user_text import attributes_from
+from rankwatch.schema.records import LAUNCH_VARIABLE, Attribute, Axis, RankInfo
+from rankwatch.tensors import kernel_name
+
+
+class Rank:
+    def __init__(self) -> None:
+        # Adapters add to these. A locator corrects the launcher's placement from the live process group,
+        # or gives None for a process that is no rank, such as a data worker.
+        self.locators: list[Callable[[Placement], Placement | None]] = []
+        self.open_rendezvous: Callable[[], Rendezvous | None] = lambda: None
+        # Best set before the first step ends: a later change starts new series in a metrics backend.
+        self.mesh: dict[str, Axis] = {}
+        self.device = ""
+        self.placement = Placement(source="unknown")
+        self._instance_id = ""
+
+    def locate(self) -> bool:
+        """Returns whether this process is a rank."""
+        placement = launcher_placement(os.environ)
+        for locator in self.locators:
+            located = locator(placement)
+            if located is None:
+                return False
+            placement = located
+        self.placement = placement
+        self._instance_id = str(uuid.uuid4())
+        return True
+
+    def info(self, identity: Identity) -> RankInfo:
+        placement = self.placement
+        return RankInfo(
+            instance_id=self._instance_id,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            process_start_ns=int(psutil.Process().create_time() * 1e9),
+            world_size=placement.world_size,
+            local_rank=placement.local_rank,
+            local_world_size=placement.local_world_size,
+            node_rank=placement.node_rank,
+            rank_source=placement.source,
+            mesh=dict(self.mesh),
+            device=self.device,
+            kernel=kernel_name(),
+            launch_id=os.environ.get(LAUNCH_VARIABLE, ""),
+            resource=self._resource(identity),
+        )
+
+    def _resource(self, identity: Identity) -> dict[str, Attribute]:
+        placement = self.placement
+        ours = {
+            "service.instance.id": self._instance_id,
+            "host.name": socket.gethostname(),
+            "process.pid": os.getpid(),
+            "process.runtime.version": platform.python_version(),
+            "rankwatch.run.id": identity.run,
+            "rankwatch.run.attempt": identity.attempt,
+            "dl.rank": placement.rank,
+            "dl.local_rank": placement.local_rank,
+            "dl.world_size": placement.world_size,
+            **placement.attributes,
+        }
+        for name, axis in dict(self.mesh).items():
+            ours[f"dl.{name}_parallel.rank"], ours[f"dl.{name}_parallel.size"] = axis.rank, axis.size
+        return {**configured_resource(), **{key: value for key, value in ours.items() if value is not None}}
+
+
+def configured_resource() -> dict[str, Attribute]:
+    """What the OpenTelemetry variables say. One malformed pair voids the whole list, as they specify."""
+    pairs = [pair.split("=", 1) for pair in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(",") if pair]
+    well_formed = all(len(pair) == 2 for pair in pairs)
+    resource = {unquote(key.strip()): unquote(value.strip()) for key, value in pairs} if well_formed else {}
+    resource["service.name"] = os.environ.get("OTEL_SERVICE_NAME") or resource.get(
+        "service.name", "rankwatch"
+    )
+    return attributes_from(resource)

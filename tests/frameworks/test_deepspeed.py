@@ -8,8 +8,7 @@ from frameworks.torch_frameworks import PYTHON, SCRIPTS
 from rankwatch.schema.records import Coverage
 from rankwatch.schema.steps import StepRecord
 from rig import run_job
-from rig.training import Net
-from topology.checks import (
+from rig.topology_checks import (
     EVERY_STEP,
     FAULT_STEP,
     STEPS,
@@ -22,6 +21,7 @@ from topology.checks import (
     run_healthy,
     saved,
 )
+from rig.training import Net
 
 pytestmark = pytest.mark.frameworks
 

@@ -5,7 +5,7 @@ import pytest
 from frameworks.torch_frameworks import PYTHON, SCRIPTS
 from rankwatch.schema.steps import StepRecord
 from rig import run_job
-from topology.checks import (
+from rig.topology_checks import (
     EVERY_STEP,
     FAULT_STEP,
     STEPS,

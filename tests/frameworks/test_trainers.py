@@ -6,7 +6,7 @@ from frameworks.torch_frameworks import PYTHON, SCRIPTS
 from rankwatch.schema.records import Event, RankInfo, Span
 from rankwatch.schema.steps import StepRecord
 from rig import run_job
-from topology.checks import EVERY_STEP, FAULT_STEP, STEPS, config, named, run_faulty, run_healthy, saved
+from rig.topology_checks import EVERY_STEP, FAULT_STEP, STEPS, config, named, run_faulty, run_healthy, saved
 
 pytestmark = pytest.mark.frameworks
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from checkpoints.jobs import checks
 from gpu.jobs import EVERY_STEP, NEEDS_GPU, run_on_gpu, start_on_gpu
 from rankwatch_agent.store.run_folder import open_run
 from rig import wait_until
+from rig.checkpoint_jobs import checks
 from rig.simulated import summary
 
 pytestmark = NEEDS_GPU

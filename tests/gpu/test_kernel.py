@@ -5,7 +5,7 @@ import torch
 
 from gpu.jobs import NEEDS_GPU
 from rankwatch.tensors import describe_kernels, measure, read_later, triton_trial
-from tensors.cases import (
+from rig.tensor_cases import (
     ALL_DTYPES,
     FLOAT32_SUMS,
     VECTOR_DTYPES,

@@ -11,13 +11,13 @@ import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from agent_tests.peers import AgentProcess
 from rankwatch.export import otlp
 from rankwatch.schema.catalogue import metrics
 from rankwatch.schema.records import Reading
 from rig import Job, wait_until
 from rig.browser import chromium
 from rig.mock_agent import MockAgent
+from rig.peers import AgentProcess
 from stack import servers
 
 pytestmark = pytest.mark.servers

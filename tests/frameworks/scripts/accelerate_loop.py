@@ -5,8 +5,8 @@ from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
 from torch import nn
 
+from rig.injection import FAULT, STEPS, report, strikes
 from rig.training import Net, batch, flip_bit
-from topology.injection import FAULT, STEPS, report, strikes
 
 accelerator = Accelerator(
     cpu=True,

@@ -7,8 +7,8 @@ import deepspeed_on_cpu
 import torch
 from torch import nn
 
+from rig.injection import STEPS, report, strikes
 from rig.training import Block, batch, flip_bit
-from topology.injection import STEPS, report, strikes
 
 deepspeed_on_cpu.start()
 torch.manual_seed(0)

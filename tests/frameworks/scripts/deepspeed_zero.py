@@ -10,8 +10,8 @@ import torch
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad, safe_get_full_optimizer_state
 from torch import nn
 
+from rig.injection import FAULT, STEPS, VARIANT, nan_in_backward, report, strikes
 from rig.training import Net, batch, flip_bit
-from topology.injection import FAULT, STEPS, VARIANT, nan_in_backward, report, strikes
 
 deepspeed_on_cpu.start()
 if FAULT == "renamed":

@@ -7,7 +7,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from rankwatch.frameworks.jax.sharding import describe
 from rankwatch.tensors import measure
-from tensors.cases import assert_right, numpy_dtype, random_values
+from rig.tensor_cases import assert_right, numpy_dtype, random_values
 
 jax.config.update("jax_num_cpu_devices", 4)
 rng = np.random.default_rng(0)

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from rig.injection import FAULT, FAULT_STEP, STEPS, VARIANT, report
 from rig.training import Net, flip_bit
-from topology.injection import FAULT, FAULT_STEP, STEPS, VARIANT, report
 
 lightning = importlib.import_module("pytorch_lightning" if VARIANT == "manual" else "lightning.pytorch")
 

@@ -18,8 +18,8 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
+from rig.injection import FAULT, STEPS, VARIANT, report, strikes
 from rig.training import flip_bit
-from topology.injection import FAULT, STEPS, VARIANT, report, strikes
 
 OPTIONS = VARIANT.split("_")
 LENGTH, BATCH, VOCABULARY = 8, 2, 32

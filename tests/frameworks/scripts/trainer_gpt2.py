@@ -6,8 +6,8 @@ import torch
 from accelerate import DistributedType, PartialState
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
 
+from rig.injection import STEPS, VARIANT, report, strikes
 from rig.training import RANK, WORLD_SIZE, flip_bit
-from topology.injection import STEPS, VARIANT, report, strikes
 
 ZERO_3 = {
     "train_micro_batch_size_per_gpu": "auto",

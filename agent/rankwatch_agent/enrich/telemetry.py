@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rankwatch.export import otlp
+from rankwatch.identity.rank import configured_resource
 from rankwatch.schema.agent import ATTEMPT_ENDED, ATTEMPT_STARTED, OMITTED_SERIES, Signal
 from rankwatch.schema.findings import FINDINGS, KINDS, Finding
 from rankwatch.schema.records import Attribute, Event, RankInfo, Reading, Record, Source, Span
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import Replicas, TensorTable
-from rankwatch.session.rank import configured_resource
 from rankwatch.settings.agent import TENSOR_SERIES
 from rankwatch_agent.detect.job import Job
 from rankwatch_agent.enrich.finding_traces import FindingTraces, Spans

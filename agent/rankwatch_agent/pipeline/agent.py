@@ -65,6 +65,7 @@ class Agent:
     ) -> None:
         self.name = name
         self.settings = settings
+        self.destinations = destinations
         self.counters = Counters()
         self.forwarder = Forwarder(destinations, self.counters)
         self.attempts: dict[Key, Attempt] = {}
@@ -162,8 +163,11 @@ class Agent:
                 attempt.spool.commit()
         self._home.commit()
 
-    def expose_own_metrics(self) -> None:
+    def metrics_page(self) -> Callable[[], bytes] | None:
+        if not (exposition := self.exposition):
+            return None
         self._expose("metrics", self._own_metrics())
+        return lambda: exposition.render(time.time())
 
     def drain(self, may_go_on: Callable[[], bool]) -> None:
         """With the pipeline stopped: forwards while that can get anywhere."""

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from rankwatch.schema.agent import Signal
+from rankwatch.schema.agent import REFUSED, Signal
+from rankwatch.schema.link import FindingsReply
 from rankwatch_agent.otlp.refusal import MAX_REQUEST_BYTES, Refusal
-from rankwatch_agent.pipeline.agent import Agent
+from rankwatch_agent.pipeline.agent import Agent, Key
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class _Task(NamedTuple):
 
 
 class Pipeline:
-    """`each_turn` runs on the thread too, several times a second."""
+    """The receivers' `Intake`. `each_turn` runs on the thread too, several times a second."""
 
     def __init__(self, agent: Agent, each_turn: Callable[[], None] = lambda: None) -> None:
         self.agent = agent
@@ -50,15 +51,28 @@ class Pipeline:
         self._thread.join(_STUCK_S)
 
     def export(self, signal: Signal, body: bytes) -> Future[dict[str, str]]:
-        """Resolves to the reply's headers once the request is on disk, or to a Refusal."""
         return self._submit(lambda: self.agent.take(signal, body), awaits_commit=True)
+
+    def digest(self, body: bytes) -> Future[bytes]:
+        return self.call(self.agent.take_digest, body)
+
+    def verdict_step(self, key: Key) -> int:
+        return self.agent.verdict_step(key)
+
+    def findings(self, key: Key) -> Future[FindingsReply]:
+        return self.call(self.agent.findings_reply, key)
+
+    def metrics_page(self) -> Future[Callable[[], bytes] | None]:
+        return self.call(self.agent.metrics_page)
+
+    def count_refusal(self, refusal: Refusal) -> None:
+        self.agent.counters.add(REFUSED, 1, refusal.reason)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._submit(lambda: function(*arguments), awaits_commit=False)
 
     @contextlib.contextmanager
     def allowance(self) -> Iterator[Callable[[int], None]]:
-        """Back-pressure. Gives a function that claims bytes until the block ends. For the event loop only."""
         mine = 0
 
         def hold(size: int) -> None:

@@ -4,11 +4,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from rankwatch.export import otlp
+from rankwatch.identity.rank import configured_resource
 from rankwatch.schema.agent import Signal
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.preflight import CHECK_EVENT, DURATION, FAILED
 from rankwatch.schema.records import Attribute, Event, Source
-from rankwatch.session.rank import configured_resource
 from rankwatch.settings.core import AGENT, TOKEN
 from rankwatch.settings.load import Settings
 from rankwatch_agent.forward.destinations import Destination, checked_destinations

@@ -9,10 +9,10 @@ from google.protobuf.duration_pb2 import Duration
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
-from rankwatch.schema.agent import REFUSED, Signal
+from rankwatch.schema.agent import Signal
 from rankwatch_agent.otlp.refusal import MAX_REQUEST_BYTES, RETRY_AFTER_S, Refusal, check_token
 from rankwatch_agent.otlp.signals import SHAPES
-from rankwatch_agent.pipeline.worker import Pipeline
+from rankwatch_agent.receive.intake import Intake
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _OPTIONS = [
@@ -23,7 +23,7 @@ _OPTIONS = [
 ]
 
 
-def build_server(pipeline: Pipeline, token: str | None) -> grpc.aio.Server:
+def build_server(pipeline: Intake, token: str | None) -> grpc.aio.Server:
     """The caller adds the port and starts it."""
     handlers = [
         grpc.method_handlers_generic_handler(
@@ -35,14 +35,14 @@ def build_server(pipeline: Pipeline, token: str | None) -> grpc.aio.Server:
     return grpc.aio.server(handlers=handlers, options=_OPTIONS)
 
 
-async def _export(pipeline: Pipeline, token: str | None, signal: Signal, body: bytes, context: Any) -> bytes:
+async def _export(pipeline: Intake, token: str | None, signal: Signal, body: bytes, context: Any) -> bytes:
     try:
         check_token(dict(context.invocation_metadata()).get("authorization", ""), token)
         with pipeline.allowance() as hold:
             hold(len(body))
             await asyncio.wrap_future(pipeline.export(signal, body))
     except Refusal as refusal:
-        pipeline.agent.counters.add(REFUSED, 1, refusal.reason)
+        pipeline.count_refusal(refusal)
         await context.abort(_CODES[refusal.grpc_code], str(refusal), _trailers(refusal))
     return b""
 

@@ -16,13 +16,13 @@ from aiohttp import web
 from google.protobuf.message import DecodeError, Message
 from google.rpc.status_pb2 import Status
 
-from rankwatch.schema.agent import REFUSED, SIGNALS, Signal
+from rankwatch.schema.agent import SIGNALS, Signal
 from rankwatch.schema.link import FINDINGS_PATH
 from rankwatch_agent.cluster.messages import DIGEST_PATH
 from rankwatch_agent.otlp.json_encoding import from_json, to_json
 from rankwatch_agent.otlp.refusal import MAX_REQUEST_BYTES, RETRY_AFTER_S, Refusal, check_token
 from rankwatch_agent.otlp.signals import JSON, PROTOBUF, SHAPES
-from rankwatch_agent.pipeline.worker import Pipeline
+from rankwatch_agent.receive.intake import Intake
 
 MSGPACK = "application/msgpack"
 
@@ -35,7 +35,7 @@ _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 @contextlib.asynccontextmanager
 async def serving(
-    pipeline: Pipeline, token: str | None, listener: socket.socket | Path, digests_only: bool = False
+    pipeline: Intake, token: str | None, listener: socket.socket | Path, digests_only: bool = False
 ) -> AsyncIterator[None]:
     """`listener` is a bound socket, or the path of a Unix socket to make."""
     routes = _Routes(pipeline, token)
@@ -61,7 +61,7 @@ async def serving(
 
 
 class _Routes:
-    def __init__(self, pipeline: Pipeline, token: str | None) -> None:
+    def __init__(self, pipeline: Intake, token: str | None) -> None:
         self._pipeline = pipeline
         self._token = token
 
@@ -72,7 +72,7 @@ class _Routes:
                 check_token(request.headers.get("Authorization", ""), self._token)
             return await handler(request)
         except Refusal as refusal:
-            self._pipeline.agent.counters.add(REFUSED, 1, refusal.reason)
+            self._pipeline.count_refusal(refusal)
             response = _reply(request, Status(code=refusal.grpc_code, message=str(refusal)))
             response.set_status(refusal.http_status)
             if refusal.retryable:
@@ -97,7 +97,7 @@ class _Routes:
         if request.content_type not in (PROTOBUF, MSGPACK):
             raise Refusal("unsupported", f"Content-Type must be {MSGPACK}")
         async with self._body(request) as body:
-            reply = await asyncio.wrap_future(self._pipeline.call(self._pipeline.agent.take_digest, body))
+            reply = await asyncio.wrap_future(self._pipeline.digest(body))
         return web.Response(body=reply, content_type=MSGPACK)
 
     async def findings(self, request: web.Request) -> web.Response:
@@ -109,18 +109,16 @@ class _Routes:
             raise Refusal(
                 "undecodable", "expected run, attempt, and optionally settle and timeout"
             ) from error
-        agent = self._pipeline.agent
-        while agent.verdict_step(key) < step and time.monotonic() < deadline:
+        while self._pipeline.verdict_step(key) < step and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-        reply = await asyncio.wrap_future(self._pipeline.call(agent.findings_reply, key))
+        reply = await asyncio.wrap_future(self._pipeline.findings(key))
         return web.Response(body=msgspec.msgpack.encode(reply), content_type=MSGPACK)
 
     async def metrics(self, request: web.Request) -> web.Response:
-        agent = self._pipeline.agent
-        if agent.exposition is None:
+        render = await asyncio.wrap_future(self._pipeline.metrics_page())
+        if render is None:
             raise web.HTTPNotFound
-        await asyncio.wrap_future(self._pipeline.call(agent.expose_own_metrics))
-        page = await asyncio.to_thread(agent.exposition.render, time.time())
+        page = await asyncio.to_thread(render)
         return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def health(self, request: web.Request) -> web.Response:

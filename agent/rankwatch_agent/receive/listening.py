@@ -2,23 +2,28 @@
 
 import contextlib
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
 from rankwatch.schema.link import is_loopback
 from rankwatch.settings.agent import GRPC, HTTP, Address
 from rankwatch.settings.core import TOKEN
+from rankwatch.settings.load import Settings
 from rankwatch_agent.errors import CannotDo
 from rankwatch_agent.forward.destinations import Destination
-from rankwatch_agent.pipeline.worker import Pipeline
+from rankwatch_agent.receive.intake import Intake
 
 
-async def listen(pipeline: Pipeline, servers: contextlib.AsyncExitStack) -> list[str]:
+async def listen(
+    pipeline: Intake,
+    settings: Settings,
+    destinations: Sequence[Destination],
+    servers: contextlib.AsyncExitStack,
+) -> list[str]:
     """Opens the ports that the settings name, for as long as `servers` lasts, and describes them."""
-    settings = pipeline.agent.settings
     grpc, http, token = settings[GRPC], settings[HTTP], settings[TOKEN]
     for address in filter(None, (grpc, http)):
-        _check(address, token, (lane.destination for lane in pipeline.agent.forwarder.lanes))
+        _check(address, token, destinations)
     ports = []
     # gRPC first: once /healthz answers, both ports are open.
     if grpc:

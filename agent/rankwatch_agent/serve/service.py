@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rankwatch.export.sidecar import private_folder
+from rankwatch.safety.scratch import private_folder
 from rankwatch.settings.agent import DRAIN_SECONDS
 from rankwatch.settings.load import Settings
 from rankwatch_agent.detect import detector
@@ -77,7 +77,7 @@ async def _serve(pipeline: Pipeline, housekeeping: Housekeeping, terminal: Termi
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with contextlib.AsyncExitStack() as servers:
-        ports = await listen(pipeline, servers)
+        ports = await listen(pipeline, pipeline.agent.settings, pipeline.agent.destinations, servers)
         targets = sorted({lane.destination.name for lane in agent.forwarder.lanes})
         terminal.print(
             f"rankwatch: agent takes {' and '.join(ports)}, stores in {agent.folder}, "

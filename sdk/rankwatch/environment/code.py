@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwatch.environment.values import section
-from rankwatch.export.sidecar import private_folder
-from rankwatch.safety.scratch import scratch_file
+from rankwatch.safety.scratch import private_folder, scratch_file
 
 _GIT_TIMEOUT_S = 20
 _MAX_CHANGED_FILES = 50

@@ -1,17 +1,9 @@
-"""Turns nested values into the flat, scrubbed form of a section, and records sections."""
+"""Turns nested values into the flat, scrubbed form of a section."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rankwatch.safety.scrub import scrub
-from rankwatch.schema.environment import Environment, Sections
-
-if TYPE_CHECKING:
-    from rankwatch.session.session import Session
-
-
-def record_sections(session: "Session", sections: Sections) -> None:
-    session.emit(Environment(sections=sections), ("environment", *sections))
 
 
 def section(values: Mapping[Any, Any]) -> dict[str, Any]:

@@ -5,20 +5,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from rankwatch.export.delivery import Delivery
 from rankwatch.export.encoder import Encoder, Request
-from rankwatch.export.queue import Deferred
+from rankwatch.export.queue import Deferred, RecordQueue
 from rankwatch.identity.placement import Identity
+from rankwatch.identity.rank import Rank
 from rankwatch.identity.run_name import agree_on_identity
 from rankwatch.safety import guard
 from rankwatch.schema.findings import Finding
-from rankwatch.schema.records import RankInfo, Record
-from rankwatch.session.probe import Probes
-
-if TYPE_CHECKING:
-    from rankwatch.session.session import Session
+from rankwatch.schema.records import Coverage, RankInfo, Record
+from rankwatch.settings.load import Settings
 
 _METRICS_PERIOD_S = 5.0
 _RETRY_S = 0.25
@@ -34,14 +32,29 @@ class _VerdictWanted(NamedTuple):
     answered: threading.Event
 
 
+class Origin(Protocol):
+    """Whose records are exported. The methods are called on the export thread."""
+
+    settings: Settings
+    rank: Rank
+    queue: RecordQueue
+
+    def background(self) -> None: ...
+
+    def hear_findings(self, findings: list[Finding]) -> None: ...
+
+    def hear_job_interval(self, interval: int) -> None: ...
+
+    def coverage_record(self, dropped_records: int) -> Coverage: ...
+
+
 class Exporter:
-    def __init__(self, session: "Session", probes: Probes) -> None:
+    def __init__(self, origin: Origin) -> None:
         self.identity: Identity | None = None
         self.period_s = 1.0
-        self._session = session
-        self._probes = probes
-        self._queue = session.queue
-        self._rendezvous = session.rank.open_rendezvous()
+        self._origin = origin
+        self._queue = origin.queue
+        self._rendezvous = origin.rank.open_rendezvous()
         self._verdicts_wanted: deque[_VerdictWanted] = deque(maxlen=64)
         self._closing = threading.Event()
         # Set when exit could wait no longer, and has taken over what is left.
@@ -91,7 +104,7 @@ class Exporter:
             self._queue.wake.clear()
             # First, since a job that fails at once takes its store with it.
             self._meet_gateway()
-            self._probes.call_untimed("background")
+            self._origin.background()
             delivered = self._flush(last=False)
             if delivered:
                 self._hear_findings()
@@ -103,13 +116,11 @@ class Exporter:
             self._hear_findings()
 
     def _introduce_rank(self) -> None:
-        session = self._session
-        identity = agree_on_identity(
-            session.rank.placement, session.settings, self._rendezvous, self._closing
-        )
-        self._info = session.rank.info(identity)
+        origin = self._origin
+        identity = agree_on_identity(origin.rank.placement, origin.settings, self._rendezvous, self._closing)
+        self._info = origin.rank.info(identity)
         self._encoder = Encoder(identity.source, self._info)
-        self._delivery = Delivery(identity, session.settings, self._introduction)
+        self._delivery = Delivery(identity, origin.settings, self._introduction)
         self.identity = identity
         # The sidecar learns of this rank now, and not only with its first batch.
         if self._delivery.sidecar:
@@ -123,7 +134,7 @@ class Exporter:
     def _meet_gateway(self) -> None:
         sidecar = self._delivery.sidecar
         if self._rendezvous and (
-            not (sidecar and self._session.rank.placement.spans_nodes)
+            not (sidecar and self._origin.rank.placement.spans_nodes)
             or sidecar.find_gateway(self._rendezvous)
         ):
             self._rendezvous = None
@@ -132,7 +143,7 @@ class Exporter:
         with self._encoding:
             self._encode(last)
         delivered = self._delivery.send(lambda: self._abandoned)
-        self._session.schedule.job_interval = self._delivery.job_interval
+        self._origin.hear_job_interval(self._delivery.job_interval)
         return delivered
 
     def _encode(self, last: bool) -> None:
@@ -146,7 +157,7 @@ class Exporter:
         if last or time.monotonic() >= self._next_metrics_s:
             self._next_metrics_s = time.monotonic() + _METRICS_PERIOD_S
             dropped = self._queue.dropped + self._delivery.dropped_records + (len(self._queue) if last else 0)
-            self._delivery.add(self._encoder.requests([self._session.coverage.to_record(dropped)]))
+            self._delivery.add(self._encoder.requests([self._origin.coverage_record(dropped)]))
             self._delivery.add([self._encoder.metrics(dropped)])
 
     def _encode_ready(self) -> None:
@@ -166,7 +177,7 @@ class Exporter:
             return []
 
     def _changed_info(self) -> list[Record]:
-        rank = self._session.rank
+        rank = self._origin.rank
         assert self._info is not None and self.identity is not None
         if (rank.mesh, rank.device) == (self._info.mesh, self._info.device):
             return []
@@ -192,4 +203,4 @@ class Exporter:
                 new += self._delivery.fetch_findings(wanted.step, remaining_s)
             self._verdicts_wanted.popleft().answered.set()
         if new:
-            self._probes.call_untimed("new_findings", new)
+            self._origin.hear_findings(new)

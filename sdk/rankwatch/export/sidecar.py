@@ -11,10 +11,8 @@ import itertools
 import os
 import secrets
 import socket
-import stat
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -23,6 +21,7 @@ import psutil
 
 from rankwatch.identity.placement import Identity, Rendezvous
 from rankwatch.safety import guard
+from rankwatch.safety.scratch import private_folder
 from rankwatch.schema import agent as names
 from rankwatch.schema.agent import GatewayAddress, Presence, SidecarOrder, replace_file, store_name
 from rankwatch.schema.link import host_and_port, is_loopback
@@ -39,18 +38,6 @@ _START_S = 20.0
 _QUICK_STARTS = 5
 # Below the ports that the kernel hands out, which the job is busy taking, and Kubernetes' node ports.
 _GATEWAY_PORTS = range(20_000, 29_000)
-
-
-def private_folder(parents: Sequence[str] = ("/tmp", "/dev/shm")) -> Path:
-    """Node-local, and closed to other users. Not TMPDIR, which may be shared, long, or differ by rank."""
-    for parent in (*parents, os.environ.get("TMPDIR", "/var/tmp")):
-        folder = Path(parent, f"rankwatch-{os.getuid()}")
-        with contextlib.suppress(OSError):
-            folder.mkdir(mode=0o700, exist_ok=True)
-            found = folder.lstat()
-            if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077:
-                return folder
-    raise OSError(f"no private folder can be made in {' or '.join(parents)}")
 
 
 class Sidecar:

@@ -44,8 +44,8 @@ class MindSporeTraining:
         observe(CallbackManager, "__exit__", _PART, lambda *_: update_steps(session).abandon_batch())
         # `save_checkpoint` is imported by name all over the package; it writes through this function.
         observe(serialization, "_exec_save", _PART, self._on_write)
-        session.rank.locators.append(_locate)
-        session.watch_handlers.append(self._watch)
+        session.rank.add_locator(_locate)
+        session.on_watch(self._watch)
 
     def _on_optimizer_call(self, optimizer: Any, gradients: Any = None, *_: Any, **__: Any) -> Any:
         if self._applying or not isinstance(gradients, Sequence):
@@ -107,7 +107,7 @@ class MindSporeTraining:
         config["mode"] = "graph" if mindspore.get_context("mode") == mindspore.GRAPH_MODE else "pynative"
         config["device_target"] = mindspore.get_context("device_target")
         self._session.record_framework("mindspore", mindspore.__version__, config)
-        self._session.rank.device = config["device_target"].lower()
+        self._session.rank.set_device(config["device_target"].lower())
 
     def _on_write(self, path: str, *_: Any, **__: Any) -> Callable[[Any], None] | None:
         # An asynchronous save may write in a forked process, which is no rank.

@@ -11,6 +11,7 @@ from rankwatch.schema.steps import OPTIMIZER
 from rankwatch.schema.tensors import WEIGHT_FINAL
 from rankwatch.session.probe import Probe
 from rankwatch.session.session import Session
+from rankwatch.session.step_ends import StepEnds
 from rankwatch.tensors.watched import TensorSource, Watched
 
 _MAX_MODELS = 32
@@ -54,8 +55,6 @@ class _Model:
 
 
 class UpdateSteps(Probe, TensorSource):
-    """A step ends when every model that took part in the last one has been updated, or one comes again."""
-
     name = "update"
     why_no_gradients = "they exist only inside a compiled function, or no optimizer was given any"
     why_no_state = "it is read only from torch optimizers"
@@ -63,17 +62,15 @@ class UpdateSteps(Probe, TensorSource):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._models: dict[Hashable, _Model] = {}
-        self._expected: dict[Hashable, _Model] = {}
-        self._updated: set[Hashable] = set()
-        self._in_batch = False
+        self.session = session
+        self._ends = StepEnds(session, lambda key: key in self._models)
         session.add_probe("adapter", self)
 
     def begin(self, update: Update) -> None:
         session = self.session
         if not session.start():
             return
-        if update.key in self._updated and self._ends_steps:
-            self._end_step()
+        self._ends.before_update(update.key)
         if not (session.steps_done or session.step.updated or session.step.number):
             session.set_step(update.steps_before())
         self.watch(update.key, update.weights, update.describe)
@@ -93,60 +90,45 @@ class UpdateSteps(Probe, TensorSource):
             model.hold(weights)
         model.calls += 1
         if model.calls % update.accumulates == 0:
-            self._updated.add(update.key)
-            if self._ends_steps and self._updated >= self._expected.keys():
-                self._end_step()
+            self._ends.after_update(update.key)
 
     def skip(self) -> None:
         """A loss scaler left the update out."""
         if self.session.start():
-            self.session.step.skipped = True
-            self._updated.update(self._expected or [None])
-            if self._ends_steps:
-                self._end_step()
+            self.session.step.note_skipped()
+            self._ends.after_update(*self._ends.expected or [None])
 
     def watch(self, key: Hashable, weights: Named, describe: Describe) -> None:
-        self.session.source = self
+        self.session.use_source(self)
         if key not in self._models:
             self._add_model(key, [name for name, _ in weights], describe)
-        self._expected[key] = self._models[key]
+        self._ends.expected.add(key)
         self._models[key].hold(weights)
 
     def begin_batch(self) -> None:
         """A trainer takes over the ending of steps, so that its logs go with the step that made them."""
-        self._in_batch = True
+        self._ends.held = True
 
     def end_batch(self, steps: int) -> None:
         """`steps`: how many the trainer ran in this one call."""
-        session = self.session
-        self._in_batch = False
-        if self._updated and self._ends_steps:
-            self._end_step()
-            session.set_step(session.step.number + steps - 1)
+        self._ends.held = False
+        if self._ends.finish():
+            self.session.set_step(self.session.step.number + steps - 1)
 
     def abandon_batch(self) -> None:
-        self._in_batch = False
-
-    @property
-    def _ends_steps(self) -> bool:
-        return self.session.updates_end_steps and not self._in_batch
-
-    def _end_step(self) -> None:
-        self._expected = {key: model for key, model in self._expected.items() if key in self._updated}
-        self._updated.clear()
-        self.session.end_step()
+        self._ends.held = False
 
     def _add_model(self, key: Hashable, names: list[str], describe: Describe) -> None:
         live = [(key, model) for key, model in self._models.items() if model.live()]
         self._models = dict(live[-_MAX_MODELS:])
-        self._expected = {key: model for key, model in self._expected.items() if key in self._models}
         taken = {model.prefix + name for model in self._models.values() for name, _ in model.weights}
         self._models[key] = _Model(describe, free_prefix(names, taken))
 
     def weights(self) -> list[Watched]:
         return [
             copy
-            for model in self._expected.values()
+            for key, model in self._models.items()
+            if key in self._ends.expected
             for name, tensor in model.live()
             for copy in model.describe(model.prefix + name, tensor)
         ]
@@ -167,8 +149,7 @@ class UpdateSteps(Probe, TensorSource):
 
     def close(self) -> None:
         session = self.session
-        if self._updated and self._ends_steps:
-            self._end_step()
+        self._ends.finish()
         if session.source is self and session.steps_done and (weights := self.weights()):
             session.tables.record(WEIGHT_FINAL, session.step.number, weights)
             session.coverage.count("final weights")

@@ -16,7 +16,7 @@ from typing import Generic, Literal, TypeVar
 
 import msgspec
 
-from rankwatch.export.sidecar import private_folder
+from rankwatch.safety.scratch import private_folder
 from rankwatch.schema.checkpoints import LOAD, SAVE
 from rankwatch.schema.liveness import EVALUATION, BriefStep, Collective, Frame, RankEnd
 from rankwatch.schema.records import RankInfo, Source

@@ -7,14 +7,13 @@ from collections.abc import Iterable
 
 import msgspec
 
-import rankwatch
 from rankwatch.safety.scrub import scrub_text
 from rankwatch.safety.user_text import packable
 from rankwatch.schema.liveness import Frame
 
 _MAX_FRAMES = 80
 _MAX_CHARS = 160
-_OURS = os.path.dirname(rankwatch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD = re.compile(r"/lib(64)?/python\d|^<(?!string>|stdin>)")
 _DUMPED_THREAD = re.compile(r"^(Current t|T)hread 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rankwatch.safety import guard
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.settings.load import CONFIG_VARIABLE, Settings, load_settings
 from rankwatch.settings.setting import Setting
@@ -20,16 +20,16 @@ class ConfigReload(Probe):
 
     def __init__(
         self,
-        session: Session,
+        recorder: Recorder,
         path: Path,
         reloaded: Sequence[Setting[Any]],
         apply: Callable[[list[Setting[Any]]], None],
     ) -> None:
-        """`apply` is given those of `reloaded` that have changed in `session.settings`."""
-        super().__init__(session)
+        """`apply` is given those of `reloaded` that have changed in `recorder.settings`."""
+        super().__init__(recorder)
         self._path, self._reloaded, self._apply = path, reloaded, apply
         self._file_state = self._read_file_state()
-        self._last_read = session.settings
+        self._last_read = recorder.settings
         self._waiting: Settings | None = None
 
     def background(self) -> None:
@@ -59,8 +59,8 @@ class ConfigReload(Probe):
     def step_end(self, step: Step) -> None:
         if self._waiting is None:
             return
-        new, self._waiting, current = self._waiting, None, self.session.settings
+        new, self._waiting, current = self._waiting, None, self.recorder.settings
         if changed := [setting for setting in self._reloaded if new[setting] != current[setting]]:
             current.values = {**current.values, **{setting.key: new[setting] for setting in changed}}
             self._apply(changed)
-            self.session.record_event(RELOAD_EVENT, {"changed": ", ".join(each.key for each in changed)})
+            self.recorder.record_event(RELOAD_EVENT, {"changed": ", ".join(each.key for each in changed)})

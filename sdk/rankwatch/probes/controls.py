@@ -10,7 +10,7 @@ from rankwatch.probes.monitoring import monitoring
 from rankwatch.schema.integrity import Limits
 from rankwatch.schema.monitors import SCOPES, MonitorPlan
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.settings import monitors
 from rankwatch.settings.core import BUDGET, INTERVAL
 from rankwatch.settings.halt import HALT
@@ -37,31 +37,33 @@ _RELOADED: tuple[Setting[Any], ...] = (
 class Controls(Probe):
     name = "settings"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
         self._has_halt = False
-        monitoring(session).offer(_monitors)
-        if path := session.settings.config_path:
-            session.add_probe("last", ConfigReload(session, path, _RELOADED, self._apply))
+        monitoring(recorder).offer(_monitors)
+        if path := recorder.settings.config_path:
+            recorder.add_probe("last", ConfigReload(recorder, path, _RELOADED, self._apply))
 
     def start(self) -> None:
-        self._apply(changed=[setting for setting in _RELOADED if setting.key in self.session.settings.values])
+        self._apply(
+            changed=[setting for setting in _RELOADED if setting.key in self.recorder.settings.values]
+        )
 
     def _apply(self, changed: list[Setting[Any]]) -> None:
-        session, settings = self.session, self.session.settings
+        recorder, settings = self.recorder, self.recorder.settings
         if INTERVAL in changed or BUDGET in changed:
-            session.schedule.configure(settings[INTERVAL], settings[BUDGET])
+            recorder.schedule.configure(settings[INTERVAL], settings[BUDGET])
         if GRADIENT_NORM_LIMIT in changed or MAGNITUDE_LIMIT in changed:
             limits = Limits(gradient_norm=settings[GRADIENT_NORM_LIMIT], magnitude=settings[MAGNITUDE_LIMIT])
-            session.emit(limits, "limits")
+            recorder.emit(limits, "limits")
         if any(setting in _MONITORING for setting in changed):
-            monitoring(session).restart()
-            session.emit(_plan(settings), "monitor plan")
+            monitoring(recorder).restart()
+            recorder.emit(_plan(settings), "monitor plan")
         if settings[HALT] and not self._has_halt:
             from rankwatch.probes.halt import Halt
 
             self._has_halt = True
-            session.add_probe("last", Halt(session))
+            recorder.add_probe("last", Halt(recorder))
 
 
 def _monitors() -> list[type[Probe]]:

@@ -6,7 +6,7 @@ import os
 from rankwatch.schema.liveness import CPU_WAIT, INPUT_CPU_WAIT
 from rankwatch.schema.steps import FORWARD
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 
 _CROWDED_NS = 5_000_000
@@ -17,9 +17,9 @@ class CpuWait(Probe):
 
     name = "CPU wait"
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         """On the training thread."""
-        super().__init__(session)
+        super().__init__(recorder)
         self._schedstat: int | None = None
         with contextlib.suppress(OSError):
             self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
@@ -34,12 +34,12 @@ class CpuWait(Probe):
         self._awaits_forward = self._total_ns - before_ns > _CROWDED_NS
         if self._awaits_forward and not self._has_joined:
             self._has_joined = True
-            self.session.add_probe("framework", self)
+            self.recorder.add_probe("framework", self)
 
     def phase_begin(self, name: str) -> None:
         if self._awaits_forward and name == FORWARD:
             self._awaits_forward = False
-            self.session.step.add_seconds(INPUT_CPU_WAIT, (self._read_ns() - self._total_ns) / 1e9)
+            self.recorder.step.add_seconds(INPUT_CPU_WAIT, (self._read_ns() - self._total_ns) / 1e9)
 
     def _read_ns(self) -> int:
         try:

@@ -9,13 +9,13 @@ from pathlib import Path
 from rankwatch.environment import launch
 from rankwatch.environment.arguments import parse_arguments, take_config_files
 from rankwatch.environment.config_files import file_sections, read_config
-from rankwatch.environment.values import record_sections, section
+from rankwatch.environment.values import section
 from rankwatch.environment.variables import variables
 from rankwatch.safety.guard import guarded
 from rankwatch.safety.scrub import scrub_text
-from rankwatch.schema.environment import ARGUMENTS, FLAGS, VARIABLES
+from rankwatch.schema.environment import ARGUMENTS, FLAGS, VARIABLES, Environment, Sections
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.settings.config_file import ConfigFileError
 
 # Only a job that ends within its first moments waits at all.
@@ -23,11 +23,15 @@ _EXIT_WAIT_S = 0.4
 _JAX_FLAGS = ("enable_x64", "default_matmul_precision", "default_prng_impl", "threefry_partitionable")
 
 
+def record_sections(recorder: Recorder, sections: Sections) -> None:
+    recorder.emit(Environment(sections=sections), ("environment", *sections))
+
+
 class EnvironmentProbe(Probe):
     name = "environment"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
         # Taken at import: scripts change folder, and some parsers empty `sys.argv`.
         self._argv = list(sys.argv)
         self._folder = Path(os.getcwd())
@@ -40,8 +44,8 @@ class EnvironmentProbe(Probe):
         if jax := sys.modules.get("jax"):
             names = [f"jax_{flag}" for flag in _JAX_FLAGS]
             sections[FLAGS] = section({name: getattr(jax.config, name, None) for name in names})
-        record_sections(self.session, sections)
-        if self.session.rank.placement.local_rank:
+        record_sections(self.recorder, sections)
+        if self.recorder.rank.placement.local_rank:
             return
         main = str(getattr(sys.modules.get("__main__"), "__file__", ""))
         script = self._folder / main if main.endswith(".py") and os.path.isfile(self._folder / main) else None
@@ -66,12 +70,12 @@ class EnvironmentProbe(Probe):
             try:
                 configs.append((path, read_config(path)))
             except ConfigFileError as error:
-                self.session.coverage.skip("a config file", scrub_text(str(error)))
+                self.recorder.coverage.skip("a config file", scrub_text(str(error)))
         sections = file_sections(configs)
         with contextlib.suppress(ConfigFileError):
             sections |= launch.script_sections(script) if script else {}
-        record_sections(self.session, sections)
+        record_sections(self.recorder, sections)
 
     def _read_node(self, script: Path | None) -> None:
-        record_sections(self.session, launch.machine_sections())
-        record_sections(self.session, launch.code_section(script, self._folder))
+        record_sections(self.recorder, launch.machine_sections())
+        record_sections(self.recorder, launch.code_section(script, self._folder))

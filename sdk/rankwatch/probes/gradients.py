@@ -18,17 +18,17 @@ class Gradients(Probe):
     def before_update(self, step: Step, optimizer: Any) -> None:
         if not step.checked:
             return
-        source = self.session.source
+        source = self.recorder.source
         gradients = source.gradients(optimizer)
         unread_scale = source.gradient_scale(optimizer)
         scale = None if unread_scale is None else read_later(unread_scale)
-        measurement = self.session.tables.record(GRADIENT, step.number, gradients, scale=scale)
+        measurement = self.recorder.tables.record(GRADIENT, step.number, gradients, scale=scale)
         if measurement is None:
-            self.session.coverage.miss("gradients", source.why_no_gradients)
+            self.recorder.coverage.miss("gradients", source.why_no_gradients)
             return
         if self._counted_step != step.number:
             self._counted_step = step.number
-            self.session.coverage.count("gradients", len(gradients))
+            self.recorder.coverage.count("gradients", len(gradients))
 
         def add_to_norm(record: StepRecord) -> None:
             stats = measurement.stats()

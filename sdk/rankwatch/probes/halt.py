@@ -13,7 +13,7 @@ from rankwatch.schema.integrity import CheckBeforeSave
 from rankwatch.schema.steps import BACKWARD, DATA, FORWARD, OPTIMIZER
 from rankwatch.schema.tensors import STATE_BEFORE, WEIGHT_SAVED
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.settings.halt import HALT
 
@@ -35,11 +35,11 @@ class Halt(Probe):
 
     name = "halt"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
         self._cause: Finding | None = None
         self._has_said = False
-        self._saves = saves(session)
+        self._saves = saves(recorder)
         self._step_s = 0.0
         self._last_check: tuple[Step, bool] | None = None
         listen = guard.guarded(self.part)(self._listen)
@@ -47,16 +47,16 @@ class Halt(Probe):
 
     def _listen(self) -> None:
         """A rank hears of findings when it sends records, and one that waits in a collective sends none."""
-        while self.session.is_open and not self._cause:
-            if self.session.settings[HALT]:
-                self.session.await_findings(_ANY_STEP)
+        while self.recorder.is_open and not self._cause:
+            if self.recorder.settings[HALT]:
+                self.recorder.await_findings(_ANY_STEP)
             time.sleep(_LISTENING_PERIOD_S)
         if self._cause:
             self._end_if_stuck()
 
     def new_findings(self, findings: list[Finding]) -> None:
-        identity = self.session.identity
-        if not identity or not self.session.settings[HALT]:
+        identity = self.recorder.identity
+        if not identity or not self.recorder.settings[HALT]:
             return
         # An earlier attempt's finding is what this one has resumed from.
         critical = (one for one in findings if one.severity == "critical" and one.attempt == identity.attempt)
@@ -78,28 +78,28 @@ class Halt(Probe):
         self._stop_if_due()
 
     def before_save(self) -> None:
-        if self.session.settings[HALT] and not self._cause:
+        if self.recorder.settings[HALT] and not self._cause:
             self.new_findings(self._check())
         if self._cause:
             self._stop("; the save was not made")
 
     def _check(self) -> list[Finding]:
-        session, step = self.session, self.session.step
+        recorder, step = self.recorder, self.recorder.step
         # On another thread, or inside an update, the weights could be read while they change.
-        if not self._saves.on_training_thread or session.in_phase(OPTIMIZER):
-            return session.await_findings()
+        if not self._saves.on_training_thread or recorder.in_phase(OPTIMIZER):
+            return recorder.await_findings()
         # A checkpoint of many files is checked once.
         if self._last_check == (step, step.updated):
             return []
         self._last_check = step, step.updated
         number = step.number + step.updated
-        record_weights_and_state(session, number, WEIGHT_SAVED, STATE_BEFORE)
-        session.emit(CheckBeforeSave(step=number))
-        session.coverage.count("checks before a save")
+        record_weights_and_state(recorder, number, WEIGHT_SAVED, STATE_BEFORE)
+        recorder.emit(CheckBeforeSave(step=number))
+        recorder.coverage.count("checks before a save")
         began_s = time.monotonic()
-        findings = session.await_findings(number, _VERDICT_WAIT_S)
+        findings = recorder.await_findings(number, _VERDICT_WAIT_S)
         if time.monotonic() - began_s >= _VERDICT_WAIT_S:
-            session.coverage.skip("the check before some saves", "its verdict did not come in time")
+            recorder.coverage.skip("the check before some saves", "its verdict did not come in time")
         return findings
 
     def _stop_if_due(self) -> None:
@@ -107,7 +107,7 @@ class Halt(Probe):
             self._stop()
 
     def _stop(self, detail: str = "") -> NoReturn:
-        if self._say(detail) and (self.session.rank.placement.world_size or 1) > 1:
+        if self._say(detail) and (self.recorder.rank.placement.world_size or 1) > 1:
             time.sleep(_PEER_WAIT_S)
         raise SystemExit(EXIT_STATUS)
 
@@ -116,10 +116,10 @@ class Halt(Probe):
         if self._has_said or not self._cause:
             return False
         self._has_said = True
-        rank, cause = self.session.rank.placement.rank or 0, self._cause
+        rank, cause = self.recorder.rank.placement.rank or 0, self._cause
         when = "" if cause.step is None else f" of step {cause.step}"
         guard.say(
-            f"rankwatch: halting rank {rank} at step {self.session.step.number} after the critical "
+            f"rankwatch: halting rank {rank} at step {self.recorder.step.number} after the critical "
             f"{cause.kind}{when} (RANKWATCH_HALT){detail}"
         )
         return True
@@ -129,5 +129,5 @@ class Halt(Probe):
         while time.monotonic() - began_s < (_PATIENCE_WHILE_SAVING_S if self._saves.open else patience_s):
             time.sleep(_LISTENING_PERIOD_S)
         self._say("; it did not reach its next step")
-        self.session.close()
+        self.recorder.close()
         os._exit(EXIT_STATUS)

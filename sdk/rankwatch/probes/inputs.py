@@ -14,7 +14,7 @@ from rankwatch.safety.user_text import plain_name
 from rankwatch.schema.environment import InputTensor, StepInputs
 from rankwatch.schema.records import Record
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.settings.profile import INPUT_STEPS
 from rankwatch.tensors import Measurement, capturing, measure
@@ -27,24 +27,24 @@ _MAX_DEPTH = 3
 class Inputs(Probe):
     name = "input"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._first_steps = session.settings[INPUT_STEPS]
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._first_steps = recorder.settings[INPUT_STEPS]
         # None on a step that is not recorded.
         self._states: dict[str, int] | None = None
         self._batch: list[tuple[list[tuple[str, tuple[int, ...]]], Measurement]] = []
         self._room = 0
 
     def step_begin(self, step: Step) -> None:
-        wanted = step.checked or self.session.steps_done < self._first_steps
+        wanted = step.checked or self.recorder.steps_done < self._first_steps
         self._states = _random_states() if wanted else None
         self._batch, self._room = [], _MAX_TENSORS_PER_STEP if wanted else 0
-        self.session.wants_batches = wanted
+        self.recorder.want_batches(wanted)
 
     def batch(self, origin: str, value: Any) -> None:
         if not self._room or capturing():
             return
-        stage = self.session.rank.mesh.get("pipeline")
+        stage = self.recorder.rank.mesh.get("pipeline")
         # A later stage's input is the arithmetic of the stages before it.
         if origin == "input" and stage and stage.rank:
             return
@@ -69,7 +69,7 @@ class Inputs(Probe):
             ]
             return [StepInputs(step=number, random_states=before, drawn_from=drawn_from, batch=tensors)]
 
-        self.session.queue.put(Deferred(lambda: all(each.ready() for _, each in batch), build))
+        self.recorder.queue.put(Deferred(lambda: all(each.ready() for _, each in batch), build))
 
 
 def _arrays(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from rankwatch.probes.cpu_wait import CpuWait
 from rankwatch.schema.liveness import COMPILE, GC
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 
 # A reading costs tens of microseconds, so short steps share one. It goes to the last of them.
@@ -23,8 +23,8 @@ _SHORTEST_PERIOD_NS = 40_000_000
 class LostTime(Probe):
     name = "lost time"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
         self._collected_s = deque([0.0], maxlen=1)
         self._on_collection = _collection_timer(self._collected_s)
         self._cpu_wait: CpuWait | None = None
@@ -34,8 +34,8 @@ class LostTime(Probe):
     def start(self) -> None:
         gc.callbacks.append(self._on_collection)
         # It serves only to compare ranks.
-        if self.session.rank.placement.world_size != 1:
-            self._cpu_wait = CpuWait(self.session)
+        if self.recorder.rank.placement.world_size != 1:
+            self._cpu_wait = CpuWait(self.recorder)
 
     def step_end(self, step: Step) -> None:
         if (now_ns := time.monotonic_ns()) < self._due_ns:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.settings.monitors import (
     COLLECT_TIMES,
@@ -19,8 +19,8 @@ from rankwatch.tensors.watched import Watched
 
 
 class Monitoring:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._collections = 0
         self._decided_for: tuple[Step, int] | None = None
         self._collecting: dict[str, Monitor] = {}
@@ -32,16 +32,16 @@ class Monitoring:
 
     def restart(self) -> None:
         """The settings have changed, so the collections are counted anew."""
-        wanted = self._session.settings[MONITORS]
+        wanted = self._recorder.settings[MONITORS]
         while wanted and self._offered:
-            self._session.add_probes("monitors", self._offered.pop(0)())
+            self._recorder.add_probes("monitors", self._offered.pop(0)())
         self._collections, self._decided_for, self._collecting = 0, None, {}
         for name in self._on_this_rank():
             self.account(name, False, "none of its steps has come, or it does not serve this framework")
 
     def active(self, name: str, scope: str | None = None) -> Monitor | None:
         """The monitor's options, if it collects on the step under way; with `scope`, if it collects that."""
-        step = self._session.step
+        step = self._recorder.step
         if self._decided_for != (step, step.number):
             # A resumed run learns its step's number only at the first update.
             renumbered = self._decided_for is not None and self._decided_for[0] is step
@@ -51,7 +51,7 @@ class Monitoring:
         return None if monitor and scope and monitor.scopes and scope not in monitor.scopes else monitor
 
     def _due(self, step: int) -> dict[str, Monitor]:
-        settings = self._session.settings
+        settings = self._recorder.settings
         start, stop, most = settings[START_STEP], settings[STOP_STEP], settings[COLLECT_TIMES]
         if step < start or (step - start) % settings[STEP_INTERVAL]:
             return {}
@@ -60,7 +60,7 @@ class Monitoring:
         return self._on_this_rank()
 
     def _on_this_rank(self) -> dict[str, Monitor]:
-        settings, rank = self._session.settings, self._session.rank.placement.rank or 0
+        settings, rank = self._recorder.settings, self._recorder.rank.placement.rank or 0
         return {
             name: monitor
             for name, monitor in settings[MONITORS].items()
@@ -74,11 +74,11 @@ class Monitoring:
     def account(self, name: str, collected: bool, why_not: str = "nothing matches its targets") -> None:
         """Once for each step on which the monitor was active."""
         if collected:
-            self._session.coverage.count(f"the {name} monitor")
+            self._recorder.coverage.count(f"the {name} monitor")
         else:
-            self._session.coverage.miss(f"the {name} monitor", why_not)
+            self._recorder.coverage.miss(f"the {name} monitor", why_not)
 
 
 @functools.cache
-def monitoring(session: Session) -> Monitoring:
-    return Monitoring(session)
+def monitoring(recorder: Recorder) -> Monitoring:
+    return Monitoring(recorder)

@@ -37,7 +37,7 @@ from rankwatch.liveness.page import (
 from rankwatch.liveness.stacks import stack_of
 from rankwatch.schema.liveness import EVALUATION, RankEnd
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.settings.core import AGENT, DIR
 from rankwatch.settings.liveness import HANG_SECONDS
@@ -49,17 +49,17 @@ _FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, 
 class Progress(Probe):
     name = "progress"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
         self._page: Page | None = None
-        self._words = session.progress
+        self._words = recorder.progress
         self._recorder = FlightRecorder()
         self._answered = 0
         self._takes_signal = self._failed = False
         self._evaluated_ns = 0
 
     def start(self) -> None:
-        settings, placement = self.session.settings, self.session.rank.placement
+        settings, placement = self.recorder.settings, self.recorder.rank.placement
         meeting = os.environ.get("MASTER_PORT") or os.getppid()
         self._header = Header(
             rank=placement.rank,
@@ -75,10 +75,11 @@ class Progress(Probe):
         try:
             self._page = Page.create(self._header)
         except OSError as error:
-            self.session.coverage.skip(_COVERS, f"no progress page: {error}")
+            self.recorder.coverage.skip(_COVERS, f"no progress page: {error}")
             return
-        self._words = self.session.progress = self._page.words
-        self._words[STEP], self._words[THREAD] = self.session.step.number, get_ident()
+        self._words = self._page.words
+        self.recorder.use_progress_page(self._page.words)
+        self._words[STEP], self._words[THREAD] = self.recorder.step.number, get_ident()
         caught = _caught_signals()
         if signal.SIGURG not in caught:
             faulthandler.register(signal.SIGURG, self._page.descriptor)
@@ -90,7 +91,7 @@ class Progress(Probe):
     def evaluation(self) -> None:
         words, now_ns = self._words, time_ns()
         if words[PHASE] == PHASE_CODES[EVALUATION]:
-            self.session.step.add_seconds(EVALUATION, (now_ns - self._evaluated_ns) / 1e9)
+            self.recorder.step.add_seconds(EVALUATION, (now_ns - self._evaluated_ns) / 1e9)
         words[PROGRESS_NS] = self._evaluated_ns = now_ns
         words[PHASE] = words[PHASE] or PHASE_CODES[EVALUATION]
 
@@ -112,14 +113,14 @@ class Progress(Probe):
         self._note_failure()
         if not (page := self._page):
             return
-        if self._header.source is None and (identity := self.session.identity):
+        if self._header.source is None and (identity := self.recorder.identity):
             self._header.source = identity.source
             page.write(HEADER, self._header)
-            self._header.info = self.session.rank.info(identity)
+            self._header.info = self.recorder.rank.info(identity)
             page.write(HEADER, self._header)
         if not page.words[STEPS_DONE]:
             # A run that resumes learns its count during the first step.
-            page.words[STEP] = self.session.step.number
+            page.words[STEP] = self.recorder.step.number
         self._note_coverage()
         # A handler that the user installs later may take the signal as an order to stop.
         page.words[TAKES_SIGNAL] = self._takes_signal and signal.getsignal(signal.SIGURG) == signal.SIG_DFL
@@ -135,14 +136,14 @@ class Progress(Probe):
         self._note_coverage()
         self._words[CLOSED] = True
         # A sidecar that is still starting will come for the page of a rank that failed.
-        if self._page and (not self._failed or self.session.settings[AGENT]):
+        if self._page and (not self._failed or self.recorder.settings[AGENT]):
             self._page.path.unlink(missing_ok=True)
 
     def _note_coverage(self) -> None:
         if self._words[WATCHED]:
-            self.session.coverage.unskip(_COVERS)
-        elif self._page and self.session.settings[AGENT]:
-            self.session.coverage.skip(_COVERS, "RANKWATCH_AGENT is not an agent of this user on this node")
+            self.recorder.coverage.unskip(_COVERS)
+        elif self._page and self.recorder.settings[AGENT]:
+            self.recorder.coverage.skip(_COVERS, "RANKWATCH_AGENT is not an agent of this user on this node")
 
     def _note_failure(self) -> None:
         if self._failed or not (error := uncaught.uncaught_exception()):
@@ -153,7 +154,7 @@ class Progress(Probe):
             detail=uncaught.summary(error),
             out_of_memory=uncaught.is_out_of_memory(error),
             time_ns=time_ns(),
-            step=self.session.step.number,
+            step=self.recorder.step.number,
             last_progress_ns=self._words[PROGRESS_NS],
             stack=uncaught.raised_at(error),
             last_steps=self._page.last_steps() if self._page else [],
@@ -161,7 +162,7 @@ class Progress(Probe):
         # Both ways: a launcher may end this process before the record is out, and the agent may be remote.
         if self._page:
             self._page.write(FAILURE, end)
-        self.session.emit(end)
+        self.recorder.emit(end)
 
 
 def _caught_signals() -> set[int]:

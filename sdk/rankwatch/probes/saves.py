@@ -34,6 +34,7 @@ from rankwatch.settings.checkpoints import VERIFY
 from rankwatch.tensors import measure
 
 if TYPE_CHECKING:
+    from rankwatch.session.recorder import Recorder
     from rankwatch.session.session import Session
 
 _TENSORS_PER_RECORD = 2048
@@ -186,12 +187,13 @@ class Transfer:
 
 
 class Saves(Probe):
-    """The saves and loads that are under way in this process."""
+    """The saves and loads that are under way in this process. Adapters drive the session through it."""
 
     name = "save"
 
     def __init__(self, session: "Session") -> None:
         super().__init__(session)
+        self.session = session
         self.numbers = itertools.count()
         self.open: dict[int, Transfer] = {}
         self._training_thread = threading.main_thread().ident
@@ -237,8 +239,7 @@ class Saves(Probe):
 
     def flush(self) -> None:
         """The agent races against the job's next rename or deletion."""
-        if self.session.exporter is not None:
-            self.session.exporter.flush_soon()
+        self.session.flush_soon()
 
     def _open(self, operation: str, path: str, step: int | None) -> Transfer:
         transfer = Transfer(self, operation, path, step, None)
@@ -258,11 +259,11 @@ class Saves(Probe):
         return None
 
 
-_by_session: dict["Session", Saves] = {}
+_by_session: dict["Recorder", Saves] = {}
 
 
-def saves(session: "Session") -> Saves:
-    return _by_session[session]
+def saves(recorder: "Recorder") -> Saves:
+    return _by_session[recorder]
 
 
 def _absolute(path: Any) -> str:

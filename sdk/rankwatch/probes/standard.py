@@ -9,12 +9,12 @@ from rankwatch.probes.lost_time import LostTime
 from rankwatch.probes.progress import Progress
 from rankwatch.probes.saves import Saves
 from rankwatch.probes.weights import Weights
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 
 CHECKS = (Weights, IdleParameters, Gradients, EnvironmentProbe, Inputs, LostTime, Saves, Controls)
 
 
-def install_probes(session: Session) -> None:
-    session.add_probes("checks", CHECKS)
+def install_probes(recorder: Recorder) -> None:
+    recorder.add_probes("checks", CHECKS)
     # A step counts as done only after its checks.
-    session.add_probes("last", [Progress])
+    recorder.add_probes("last", [Progress])

@@ -19,6 +19,11 @@ strict = os.environ.get("RANKWATCH_STRICT", "").strip().lower() in ("1", "true",
 _warned: set[str] = set()
 
 
+def set_strict(value: bool) -> None:
+    global strict
+    strict = value
+
+
 def say(line: str) -> None:
     """One write to descriptor 2: it takes no lock that a fork could inherit, and cannot fail the job."""
     with contextlib.suppress(OSError):

@@ -10,7 +10,7 @@ from rankwatch.schema.findings import Finding
 from rankwatch.session.step import Step
 
 if TYPE_CHECKING:
-    from rankwatch.session.session import Session
+    from rankwatch.session.recorder import Recorder
 
 # Probes hear of an event group by group in this order, and within a group in the order of its list.
 Group = Literal["adapter", "checks", "monitors", "framework", "last"]
@@ -28,8 +28,8 @@ class Probe:
     # On an unchecked step it then hears nothing of the step, its phases or its updates.
     only_checked_steps: ClassVar[bool] = False
 
-    def __init__(self, session: "Session") -> None:
-        self.session = session
+    def __init__(self, recorder: "Recorder") -> None:
+        self.recorder = recorder
 
     @property
     def part(self) -> str:
@@ -67,7 +67,7 @@ class Probe:
         pass
 
     def background(self) -> None:
-        """On the export thread, about once a second. `session.identity` is known."""
+        """On the export thread, about once a second. `recorder.identity` is known."""
 
     def new_findings(self, findings: list[Finding]) -> None:
         """On the export thread."""

@@ -1,123 +1,54 @@
-"""The state of one watched process: what adapters drive and probes record into."""
+"""The part of a session that adapters drive: where phases, updates and steps begin and end."""
 
-import atexit
-import os
-import sys
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from rankwatch.export.queue import Deferred, RecordQueue
-from rankwatch.identity.placement import Identity
-from rankwatch.liveness.page import PHASE, PHASE_CODES, PROGRESS_NS, WORDS
+from rankwatch.export.queue import Deferred
+from rankwatch.liveness.page import PHASE, PHASE_CODES, PROGRESS_NS
 from rankwatch.safety import guard
-from rankwatch.safety.scrub import scrub, scrub_text
-from rankwatch.safety.user_text import attributes_from, plain_name
-from rankwatch.schema.findings import Finding
-from rankwatch.schema.records import STEPS_SEEN, Event, FrameworkInfo, RankExit, Record, Span
+from rankwatch.safety.user_text import plain_name
+from rankwatch.schema.records import STEPS_SEEN
 from rankwatch.schema.steps import BACKWARD, FORWARD, MAX_RANKS_PER_TRACE, OPTIMIZER
-from rankwatch.session.coverage import CoverageLog
-from rankwatch.session.probe import Group, Probe, Probes
-from rankwatch.session.rank import Rank
-from rankwatch.session.schedule import Schedule
-from rankwatch.session.step import Step, first_step
-from rankwatch.session.tables import TableRecorder
-from rankwatch.settings.core import BUDGET, INTERVAL, STRICT
+from rankwatch.session.recorder import Recorder
+from rankwatch.session.step import Step
 from rankwatch.settings.load import Settings
 from rankwatch.tensors import read_later
 from rankwatch.tensors.watched import TensorSource
 
-if TYPE_CHECKING:
-    from rankwatch.export.exporter import Exporter
 
-
-class Session:
-    """Made in every process that imports a framework. It starts, with a thread and an agent, only when
-    training does, so launchers and data workers never become ranks."""
+class Session(Recorder):
+    """Probes see only the `Recorder` in it."""
 
     def __init__(self, settings: Settings) -> None:
-        guard.strict = settings[STRICT]
-        self.settings = settings
-        self.schedule = Schedule(settings[INTERVAL], settings[BUDGET])
-        self.coverage = CoverageLog()
-        self.queue = RecordQueue()
-        self.tables = TableRecorder(self.queue, self.coverage, self.schedule)
-        self.rank = Rank()
-        self.source = TensorSource()
-        self.step = first_step()
-        self.steps_done = 0
-        # An adapter that knows where its framework's steps end clears this and calls `end_step` itself.
+        super().__init__(settings)
+        # Until the user calls `rankwatch.step`.
         self.updates_end_steps = True
-        # What `rankwatch.watch` calls. Each returns whether it took the model.
-        self.watch_handlers: list[Callable[[Any, Any], bool]] = []
-        self.is_open = True
-        # Set by the probe that wants to hear of this step's batches.
-        self.wants_batches = True
-        # The words of the progress page. A list stands in until there is one.
-        self.progress: memoryview | list[int] = [0] * WORDS
-        self.exporter: Exporter | None = None
-        self._probes = Probes()
-        self._open_phases: dict[str, int] = {}
-        # Asked several times in each step, so it runs no Python code.
-        self.in_phase: Callable[[str], bool] = self._open_phases.__contains__
+        self._watch_handlers: list[Callable[[Any, Any], bool]] = []
         self._spent_before_step_s = 0.0
         self._unchecked_step_cost_s = 0.0
         self._check_cost_s = 0.0
-        os.register_at_fork(after_in_child=self._forget_parent)
 
-    @property
-    def identity(self) -> Identity | None:
-        """Known once the export thread has agreed on the run's name with the other ranks."""
-        return self.exporter.identity if self.exporter else None
+    def use_source(self, source: TensorSource) -> None:
+        self.source = source
 
-    def add_probes(self, group: Group, kinds: Iterable[type[Probe]]) -> None:
-        for kind in kinds:
-            if probe := guard.guarded(f"the {kind.name} probe")(kind)(self):
-                self.add_probe(group, probe)
+    def on_watch(self, handler: Callable[[Any, Any], bool]) -> None:
+        """`rankwatch.watch` calls it with the model and the optimizer. It returns whether it took them."""
+        self._watch_handlers.append(handler)
 
-    def add_probe(self, group: Group, probe: Probe) -> None:
-        self._probes.add(group, probe)
+    def watch(self, model_or_chunks: Any, optimizer: Any) -> None:
+        if not any(handler(model_or_chunks, optimizer) for handler in self._watch_handlers):
+            guard.warn_once(f"watch() does not know a {type(model_or_chunks).__name__}, and leaves it out")
 
-    def start(self) -> bool:
-        """Become a rank, if this process is not one yet. Returns whether it is recording."""
-        if self.exporter is None and self.is_open:
-            # Stays closed if anything below fails.
-            self.is_open = False
-            guard.guarded("rankwatch")(self._start)()
-        return self.is_open
-
-    def _start(self) -> None:
-        if not self.rank.locate():
-            return
-        from rankwatch.export.exporter import Exporter
-
-        for problem in self.settings.problems:
-            guard.warn_once(f"{problem}; the default is used")
-        self.exporter = Exporter(self, self._probes)
-        self.is_open = True
-        self.step.start_ns = time.time_ns()
-        atexit.register(self.close)
-        # A process that multiprocessing forked leaves through os._exit, past atexit.
-        if multiprocessing_util := sys.modules.get("multiprocessing.util"):
-            multiprocessing_util.Finalize(None, self.close, exitpriority=-100)
-        self._probes.call_untimed("start")
-        self._probes.call("step_begin", self.step)
-        self.exporter.start()
-
-    def _forget_parent(self) -> None:
-        """A child forked from a rank has its queue but not its thread, and must stay silent."""
-        if self.exporter is not None:
-            self.is_open = False
-
-    def close(self) -> None:
-        if self.exporter is not None and self.is_open:
-            self._probes.call_untimed("close")
-            self.emit(RankExit(time_ns=time.time_ns(), steps=self.steps_done))
-            self.is_open = False
-            guard.guarded("the export at exit")(self.exporter.close)()
-        self.is_open = False
-
-    # The life of a step, as adapters report it.
+    def log(self, numbers: Mapping[str, Any]) -> Sequence[str]:
+        """Returns the names whose value is not one number."""
+        refused = []
+        for name, value in numbers.items():
+            try:
+                self.step.log(plain_name(name), read_later(value))
+            except (TypeError, ValueError):
+                refused.append(name)
+        return refused
 
     def begin_phase(self, name: str) -> None:
         if (self.is_open and self.exporter) or self.start():
@@ -156,9 +87,6 @@ class Session:
         if step.learning_rate is None and learning_rate is not None:
             step.learning_rate = read_later(learning_rate)
         self._probes.call("before_update", step, optimizer)
-
-    def after_update(self) -> None:
-        self.end_phase(OPTIMIZER)
 
     def end_step(self, marked: tuple[Step, int] | None = None) -> None:
         """`marked`: the step really ended earlier, at this `Step.mark()` and time."""
@@ -223,10 +151,6 @@ class Session:
             self.step.checked = True
             self._probes.note_step(True)
 
-    def spend(self, seconds: float) -> None:
-        """Bill time that a probe's own hook took on the training thread."""
-        self._probes.spent_s += seconds
-
     def _account(self, step: Step, end_ns: int) -> None:
         spent_s = self._probes.spent_s - self._spent_before_step_s
         self._spent_before_step_s = self._probes.spent_s
@@ -238,63 +162,3 @@ class Session:
         if step.checked:
             self.schedule.note_check(self._check_cost_s)
             self._check_cost_s = 0.0
-
-    # Recording. These may be called from any thread, also before the process is a rank.
-
-    def emit(self, record: Record, sticky_key: Hashable | None = None) -> None:
-        """With a key, the latest record under it is sent again to an agent that replaces a dead one."""
-        if self.is_open:
-            self.queue.put(record, sticky_key)
-
-    def record_span(
-        self,
-        name: str,
-        start_ns: int,
-        step: int | None,
-        attributes: Mapping[str, Any] | None = None,
-        error: str | None = None,
-    ) -> None:
-        """A span that ends now."""
-        self.emit(
-            Span(
-                name=plain_name(name),
-                start_ns=start_ns,
-                end_ns=time.time_ns(),
-                step=step,
-                attributes=attributes_from(attributes or {}),
-                error=error and scrub_text(error),
-            )
-        )
-
-    def record_event(self, name: str, attributes: Mapping[str, Any]) -> None:
-        now_ns, step = time.time_ns(), self.step.number
-        self.emit(
-            Event(name=plain_name(name), time_ns=now_ns, step=step, attributes=attributes_from(attributes))
-        )
-
-    def record_framework(self, name: str, version: str, config: Mapping[str, Any]) -> None:
-        self.emit(
-            FrameworkInfo(name=name, version=str(version), config=scrub(dict(config))), ("framework", name)
-        )
-
-    def log(self, numbers: Mapping[str, Any]) -> Sequence[str]:
-        """Returns the names whose value is not one number."""
-        refused = []
-        for name, value in numbers.items():
-            try:
-                self.step.log(plain_name(name), read_later(value))
-            except (TypeError, ValueError):
-                refused.append(name)
-        return refused
-
-    def watch(self, model_or_chunks: Any, optimizer: Any) -> None:
-        if not any(handler(model_or_chunks, optimizer) for handler in self.watch_handlers):
-            guard.warn_once(f"watch() does not know a {type(model_or_chunks).__name__}, and leaves it out")
-
-    def await_findings(self, settle_step: int | None = None, timeout_s: float = 2.0) -> list[Finding]:
-        """Deliver what is queued and wait for the verdict on a step: by default the last one finished."""
-        if self.exporter is None or not self.is_open:
-            return []
-        return self.exporter.await_findings(
-            self.step.number - 1 if settle_step is None else settle_step, timeout_s
-        )

@@ -53,6 +53,15 @@ class Step:
         if len(self.losses) < _MAX_LOSSES:
             self.losses.append(loss)
 
+    def note_skipped(self, skipped: bool = True) -> None:
+        self.skipped |= skipped
+
+    def set_loss_scale(self, scale: Later) -> None:
+        self.loss_scale = scale
+
+    def set_gradient_norm(self, norm: Later) -> None:
+        self.gradient_norm = norm
+
     def log(self, name: str, value: Later) -> None:
         if len(self.logged) < _MAX_LOGGED:
             self.logged[name] = value

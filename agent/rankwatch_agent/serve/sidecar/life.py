@@ -105,7 +105,9 @@ class _Sidecar:
 
         await servers.enter_async_context(http_server.serving(self._pipeline, None, self._place.socket_path))
         try:
-            await listen(self._pipeline, servers)
+            await listen(
+                self._pipeline, self._pipeline.agent.settings, self._pipeline.agent.destinations, servers
+            )
         except CannotDo as error:
             _log.warning("%s", error)
 

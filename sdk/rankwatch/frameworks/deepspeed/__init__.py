@@ -98,7 +98,7 @@ class _Engines:
         def note_result(_: Any) -> None:
             # Without a loss scaler, an update that is left out for its gradients is a fault.
             if scale is not None and not engine.was_step_applied():
-                session.step.skipped = True
+                session.step.note_skipped()
             else:
                 note_gradient_norm(session, engine.get_global_grad_norm())
 

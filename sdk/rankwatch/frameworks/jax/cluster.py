@@ -26,7 +26,7 @@ def locate(session: Session, launcher: Placement) -> Placement:
     """Asks nothing of a runtime that the job has not started."""
     if not jax.distributed.is_initialized():
         return launcher
-    session.rank.open_rendezvous = lambda: _Coordinator(distributed.global_state.client)
+    session.rank.use_rendezvous(lambda: _Coordinator(distributed.global_state.client))
     return placed_by_runtime(launcher, jax.process_index(), jax.process_count())
 
 
@@ -47,9 +47,9 @@ def describe_job(session: Session, weights: Named) -> None:
     if optax := sys.modules.get("optax"):
         config["optax"] = optax.__version__
     session.record_framework("jax", jax.__version__, config)
-    session.rank.device = f"{device.platform}:{device.local_hardware_id}"
+    session.rank.set_device(f"{device.platform}:{device.local_hardware_id}")
     if named:
-        session.rank.mesh.update(_coordinates(named[0].mesh))
+        session.rank.set_axes(_coordinates(named[0].mesh))
 
 
 def _coordinates(mesh: Any) -> dict[str, Axis]:

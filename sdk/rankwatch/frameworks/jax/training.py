@@ -34,8 +34,8 @@ class JaxTraining:
         self._steps_before = 0
         self._calls.install()
         OrbaxSaves(session)
-        session.rank.locators.append(functools.partial(cluster.locate, session))
-        session.watch_handlers.append(self._watch)
+        session.rank.add_locator(functools.partial(cluster.locate, session))
+        session.on_watch(self._watch)
 
     def expect_updates(self) -> None:
         if self._calls.enabled:

@@ -67,7 +67,7 @@ class MegatronTraining:
 
         def note_result(result: Any) -> None:
             applied, norm, _ = result
-            session.step.skipped |= is_scaled and not applied
+            session.step.note_skipped(is_scaled and not applied)
             # It is 0.0 where nothing is clipped.
             note_gradient_norm(session, None if isinstance(norm, float) and not norm else norm)
             self._mark_ungathered(True)

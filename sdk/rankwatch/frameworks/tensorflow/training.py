@@ -47,8 +47,8 @@ class TensorFlowTraining:
         observe(tf.GradientTape, "gradient", _PART, self._on_gradient_call)
         observe(tf.distribute.MultiWorkerMirroredStrategy, "__init__", _PART, self._on_new_strategy)
         observe(tf.train.Checkpoint, "_write", _PART, self._on_write)
-        session.rank.locators.append(self._locate)
-        session.watch_handlers.append(self._watch)
+        session.rank.add_locator(self._locate)
+        session.on_watch(self._watch)
 
     def note_traced(self, update: Update) -> None:
         """`update` is being built into a graph, and will happen whenever that graph runs."""
@@ -71,9 +71,9 @@ class TensorFlowTraining:
         config = {**strategy_config(strategy), "jit_compile": jit_compile}
         session.record_framework("tensorflow", tf.__version__, config)
         device = tf.DeviceSpec.from_string(variable.device)
-        session.rank.device = f"{device.device_type}:{device.device_index}".lower()
+        session.rank.set_device(f"{device.device_type}:{device.device_index}".lower())
         if self._position:
-            session.rank.mesh["data"] = Axis(*self._position)
+            session.rank.set_axes({"data": Axis(*self._position)})
 
     def _on_new_strategy(self, strategy: Any, *_: Any, **__: Any) -> Callable[[Any], None]:
         return on_success(lambda _: setattr(self, "_position", worker_position(strategy)))

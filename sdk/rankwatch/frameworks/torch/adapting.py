@@ -71,7 +71,8 @@ def time_stage(session: Session, stage: int, phase: str) -> End:
 def note_gradient_norm(session: Session, norm: Any) -> None:
     """The framework's figure for the whole model, in place of what this rank's part would give."""
     if norm is not None and not capturing():
-        later = session.step.gradient_norm = read_later(norm)
+        later = read_later(norm)
+        session.step.set_gradient_norm(later)
 
         def complete(record: StepRecord) -> None:
             record.gradient_norm = later.value()
@@ -100,7 +101,7 @@ def manage_updates(
         if update is None or not update.optimizers:
             return None
         if update.loss_scale is not None:
-            session.step.loss_scale = read_later(update.loss_scale)
+            session.step.set_loss_scale(read_later(update.loss_scale))
         training.source.managed_scale = update.loss_scale
         end_update = training.updates.begin_managed(update.optimizers)
         training.source.managed_scale = None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rankwatch.schema.steps import DATA, StepRecord
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.tensors.device import all_done, capturing, record_event, seconds_between
 
@@ -70,8 +70,8 @@ class DeviceClock(Probe):
 
     name = "device time"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
         self.device: Any = None
         self._step = _StepEvents(None, [])
         self._begun: dict[str, Any] = {}
@@ -79,7 +79,7 @@ class DeviceClock(Probe):
     def follow(self, device: Any) -> None:
         self.device = device
         # Its figures replace the host's, so they are filled in last.
-        self.session.add_probe("last", self)
+        self.recorder.add_probe("last", self)
 
     def _record(self) -> Any:
         if capturing() or len(self._step.phases) >= _MAX_PHASES:
@@ -119,5 +119,5 @@ class DeviceClock(Probe):
 
 
 @functools.cache
-def device_clock(session: Session) -> DeviceClock:
-    return DeviceClock(session)
+def device_clock(recorder: Recorder) -> DeviceClock:
+    return DeviceClock(recorder)

@@ -10,15 +10,15 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from rankwatch.frameworks.torch.layout import Accumulator, Fragment
 from rankwatch.safety.guard import guarded
 from rankwatch.schema.tensors import TensorInfo
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.tables import Readings
 from rankwatch.tensors.fresh import measure_fresh
 from rankwatch.tensors.watched import dtype_name
 
 
 class GradientHooks:
-    def __init__(self, session: Session, part: str) -> None:
-        self._session = session
+    def __init__(self, recorder: Recorder, part: str) -> None:
+        self._recorder = recorder
         self._read = guarded(part)(self._read_now)
         self._handles: list[RemovableHandle] = []
         self._readings: list[Readings] = []
@@ -51,7 +51,7 @@ class GradientHooks:
             self._readings.append(
                 Readings([info], measure_fresh(fragment.of(gradient) if fragment else gradient))
             )
-            self._session.spend(time.perf_counter() - began)
+            self._recorder.spend(time.perf_counter() - began)
 
 
 def register_first(leaf: torch.Tensor, hook: Callable[[torch.Tensor], Any]) -> RemovableHandle:

@@ -22,7 +22,7 @@ def follow_scaler(session: Session, updates: Updates) -> None:
             return None
         # Read here, since FSDP's scaler has a `scale` of its own. It holds until `update`.
         if session.step.loss_scale is None and scaler._scale is not None:
-            session.step.loss_scale = read_later(scaler._scale)
+            session.step.set_loss_scale(read_later(scaler._scale))
         calls_before = updates.calls
 
         def note_skip(outcome: Any) -> None:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.discovery import innermost, unwrapped
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.safety.guard import guarded
 from rankwatch.schema.tensors import TensorInfo
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.tensors import capturing
 from rankwatch.tensors.watched import Watched, dtype_name
 
@@ -53,9 +53,9 @@ class Listener:
 
 
 class ModuleCalls:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._source = adapter(session).source
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._source = torch_source(recorder)
         self._source.on_refresh.append(self._forget_names)
         self._named: dict[int, tuple[str, weakref.ref[nn.Module]]] | None = None
         self._listeners: list[Listener] = []
@@ -73,7 +73,7 @@ class ModuleCalls:
     def listen(self, listener: Listener) -> bool:
         """From the start of a phase. Returns whether the calls can be seen."""
         if _compiler_callback():
-            self._session.coverage.skip("the model's modules", _COMPILED)
+            self._recorder.coverage.skip("the model's modules", _COMPILED)
             return False
         if capturing():
             return False
@@ -144,7 +144,7 @@ class ModuleCalls:
         self._tell(call, False, "entering")
         if compiled := _is_compiled(module):
             self._pause()
-            self._session.coverage.skip(
+            self._recorder.coverage.skip(
                 f"the modules inside {name or type(innermost(module)).__name__}", _COMPILED
             )
         return call, compiled
@@ -157,7 +157,7 @@ class ModuleCalls:
         began = time.perf_counter()
         for listener in self._listeners:
             getattr(listener, event)(call, *arguments)
-        self._session.spend(time.perf_counter() - began)
+        self._recorder.spend(time.perf_counter() - began)
 
     def _forget_names(self) -> None:
         self._named = None
@@ -182,8 +182,8 @@ class ModuleCalls:
 
 
 @functools.cache
-def module_calls(session: Session) -> ModuleCalls:
-    return ModuleCalls(session)
+def module_calls(recorder: Recorder) -> ModuleCalls:
+    return ModuleCalls(recorder)
 
 
 def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:

@@ -25,7 +25,7 @@ def follow_pipelining(session: Session, pipelining: ModuleType) -> None:
 
         def describe(_: Any) -> None:
             stage = schedule._stages[0] if hasattr(schedule, "_stages") else schedule._stage
-            session.rank.mesh["pipeline"] = Axis(stage.group_rank, stage.group_size)
+            session.rank.set_axes({"pipeline": Axis(stage.group_rank, stage.group_size)})
             config = {
                 "schedule": type(schedule).__name__,
                 "micro_batches": schedule._n_microbatches,

@@ -29,6 +29,7 @@ from rankwatch.frameworks.torch.meshes import Meshes
 from rankwatch.frameworks.torch.replicas import in_process_group, replicas_of
 from rankwatch.safety import guard
 from rankwatch.schema.tensors import Replicas
+from rankwatch.session.recorder import Recorder
 from rankwatch.tensors.torch_tensors import unobserved
 from rankwatch.tensors.watched import Optimized, TensorSource, Watched
 
@@ -277,6 +278,11 @@ class TorchSource(TensorSource):
             for group in optimizer.param_groups:
                 holders.update(dict.fromkeys(map(id, group["params"]), Holder(optimizer, group)))
         return holders
+
+
+@functools.cache
+def torch_source(_recorder: Recorder) -> TorchSource:
+    return TorchSource()
 
 
 def _loose(parameter: torch.Tensor) -> Spread:

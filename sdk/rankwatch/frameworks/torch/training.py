@@ -11,7 +11,7 @@ from rankwatch.frameworks.torch import process_group
 from rankwatch.frameworks.torch.forward import ForwardTiming
 from rankwatch.frameworks.torch.loss_scaling import follow_scaler, note_fused_skip
 from rankwatch.frameworks.torch.patching import observe, observed
-from rankwatch.frameworks.torch.source import TorchSource
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.frameworks.torch.updates import Updates
 from rankwatch.schema.steps import BACKWARD, DATA, FORWARD, OPTIMIZER
 from rankwatch.schema.tensors import UnusedWrapper
@@ -29,16 +29,17 @@ class TorchTraining(Probe):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self.source = TorchSource()
+        self.session = session
+        self.source = torch_source(session)
         self.updates = Updates(session, self.source)
         # An adapter clears this when it reports the loss itself, as when it reaches backward scaled.
         self.reads_loss = True
         self._hooked = False
         self._training_thread: int | None = None
-        session.source = self.source
-        session.rank.locators.append(process_group.locate)
-        session.rank.open_rendezvous = process_group.open_rendezvous
-        session.watch_handlers.append(self._watch)
+        session.use_source(self.source)
+        session.rank.add_locator(process_group.locate)
+        session.rank.use_rendezvous(process_group.open_rendezvous)
+        session.on_watch(self._watch)
         ForwardTiming(session, self.source)
         self.source.on_refresh.append(self._describe_rank)
         for name in ("__init__", "__setstate__"):
@@ -133,12 +134,11 @@ class TorchTraining(Probe):
 
     def _note_gradient_norm(self, norm: Any) -> None:
         if self.session.is_open and _is_readable_scalar(norm) and not capturing():
-            self.session.step.gradient_norm = read_later(norm)
+            self.session.step.set_gradient_norm(read_later(norm))
 
     def _describe_rank(self) -> None:
-        rank = self.session.rank
         if self.source.places and (parameter := self.source.places[0].parameter()) is not None:
-            rank.device = str(parameter.device)
+            self.session.rank.set_device(str(parameter.device))
 
     def start(self) -> None:
         self.session.record_framework("torch", torch.__version__, {})
@@ -157,7 +157,8 @@ class TorchTraining(Probe):
         note_fused_skip(self.session, optimizer)
 
     def close(self) -> None:
-        self.updates.close()
+        # A last step may still be waiting for an optimizer that never updates.
+        self.updates.ends.finish()
 
 
 def _is_readable_scalar(value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import time
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
@@ -15,16 +14,13 @@ from rankwatch.frameworks.torch.source import TorchSource
 from rankwatch.safety.guard import guarded
 from rankwatch.schema.steps import COMPILED, OPTIMIZER
 from rankwatch.session.session import Session
-from rankwatch.session.step import Step
+from rankwatch.session.step_ends import StepEnds
 from rankwatch.tensors import capturing
 
 _PART = "the step count"
 
 
 class Updates:
-    """A step ends when every optimizer that is expected to update has. One that turns out to be idle or
-    occasional stops being expected as soon as another updates for the second time."""
-
     def __init__(self, session: Session, source: TorchSource) -> None:
         # Cleared while a framework calls optimizers for its own ends.
         self.enabled = True
@@ -32,10 +28,8 @@ class Updates:
         self.calls = 0
         self._session = session
         self._source = source
-        self._expected: set[int] = set()
+        self.ends = StepEnds(session, source.optimizers.__contains__)
         self._only: set[int] | None = None
-        self._updated: set[int] = set()
-        self._marked: tuple[Step, int] | None = None
         self._depth = 0
         self._outermost = 0
         self._ignored = False
@@ -51,17 +45,17 @@ class Updates:
 
     def expect(self, optimizer: torch.optim.Optimizer) -> None:
         if self._only is None:
-            self._expected.add(id(optimizer))
+            self.ends.expected.add(id(optimizer))
 
     def restrict_to(self, optimizers: list[Any]) -> None:
-        self._expected = {id(optimizer) for optimizer in optimizers}
-        self._only = set(self._expected)
+        self._only = {id(optimizer) for optimizer in optimizers}
+        self.ends.expected = set(self._only)
 
     def begin_managed(self, optimizers: Sequence[torch.optim.Optimizer]) -> Callable[[], None]:
         """One update by a framework, which calls these any number of times. Returns what ends it."""
         first = optimizers[0]
         if self._only is None:
-            self._expected -= {id(optimizer) for optimizer in optimizers[1:]}
+            self.ends.expected -= {id(optimizer) for optimizer in optimizers[1:]}
         self._begin(first)
         self.enabled = False
 
@@ -73,7 +67,7 @@ class Updates:
 
     def skipped(self, optimizer: torch.optim.Optimizer) -> None:
         if not self.enabled:
-            self._session.step.skipped = True
+            self._session.step.note_skipped()
         elif self._counts(optimizer):
             self._begin(optimizer, skipped=True)
             self._end(optimizer)
@@ -90,7 +84,7 @@ class Updates:
         self._depth += 1
         if self._depth > 1:
             if id(optimizer) != self._outermost:
-                self._expected.discard(id(optimizer))
+                self.ends.expected.discard(id(optimizer))
             return None
         # torch.distributed.checkpoint makes a dummy update to get state that it can load into.
         is_dummy = not self._session.steps_done and _frames_of(
@@ -109,7 +103,7 @@ class Updates:
             self._begin(optimizer)
             return None
         # The gradients do not exist until the optimizer has called the closure.
-        self._close_finished_step(optimizer)
+        self.ends.before_update(id(optimizer))
         self._awaits_closure = True
         watched = self._watch_closure(optimizer, closure)
         return (
@@ -158,40 +152,16 @@ class Updates:
 
     def _begin(self, optimizer: torch.optim.Optimizer, skipped: bool = False) -> None:
         session = self._session
-        self._close_finished_step(optimizer)
+        self.ends.before_update(id(optimizer))
         if not session.steps_done and session.updates_end_steps and not session.step.updated:
             session.set_step(session.step.number or _resumed_step(optimizer))
-        session.step.skipped |= skipped
+        session.step.note_skipped(skipped)
         groups = optimizer.param_groups
         session.before_update(optimizer, groups[0].get("lr") if groups else None)
 
-    def _close_finished_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if id(optimizer) in self._updated and self._session.updates_end_steps:
-            self._expected = (self._expected & self._updated) or set(self._updated)
-            self._end_step(self._marked)
-
     def _end(self, optimizer: torch.optim.Optimizer) -> None:
-        session = self._session
-        if session.in_phase(OPTIMIZER):
-            session.after_update()
-        if not session.updates_end_steps:
-            return
-        self._updated.add(id(optimizer))
-        waiting = self._expected - self._updated
-        if any(key in self._source.optimizers for key in waiting):
-            self._marked = (session.step.mark(), time.time_ns())
-        else:
-            self._end_step(None)
-
-    def _end_step(self, marked: tuple[Step, int] | None) -> None:
-        self._updated.clear()
-        self._marked = None
-        self._session.end_step(marked)
-
-    def close(self) -> None:
-        """A last step may still be waiting for an optimizer that never updates."""
-        if self._updated and self._session.updates_end_steps:
-            self._end_step(self._marked)
+        self._session.end_phase(OPTIMIZER)
+        self.ends.after_update(id(optimizer))
 
 
 def _resumed_step(optimizer: torch.optim.Optimizer) -> int:

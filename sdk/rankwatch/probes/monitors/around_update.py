@@ -13,7 +13,7 @@ from rankwatch.schema.monitors import (
     WEIGHT_GRAD,
 )
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.tensors import read_later
 
@@ -21,9 +21,9 @@ from rankwatch.tensors import read_later
 class AroundUpdate(Probe):
     name = "parameter monitor"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._monitoring = monitoring(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._monitoring = monitoring(recorder)
         self._has_gradients = False
 
     def before_first_update(self, step: Step) -> None:
@@ -32,10 +32,10 @@ class AroundUpdate(Probe):
 
     def before_update(self, step: Step, optimizer: Any) -> None:
         if self._monitoring.active(WEIGHT_GRAD, GRADIENT_REDUCED):
-            source = self.session.source
+            source = self.recorder.source
             gradients = self._monitoring.targets(WEIGHT_GRAD, source.gradients(optimizer))
             scale = source.gradient_scale(optimizer)
-            self.session.tables.record(
+            self.recorder.tables.record(
                 GRADIENT_REDUCED, step.number, gradients, scale=None if scale is None else read_later(scale)
             )
             self._has_gradients |= bool(gradients)
@@ -48,13 +48,13 @@ class AroundUpdate(Probe):
             self._monitoring.account(WEIGHT_GRAD, self._has_gradients or is_left_out)
             self._has_gradients = False
         if self._monitoring.active(OPTIMIZER):
-            state = [each for optimized in self.session.source.optimized() for each in optimized.watched()]
+            state = [each for optimized in self.recorder.source.optimized() for each in optimized.watched()]
             moments = self._monitoring.targets(OPTIMIZER, state)
-            self.session.tables.record(OPTIMIZER_MOMENT, step.number, moments)
+            self.recorder.tables.record(OPTIMIZER_MOMENT, step.number, moments)
             self._monitoring.account(OPTIMIZER, bool(moments), "no optimizer state matches its targets")
 
     def _record_parameters(self, scope: str, step: Step) -> bool:
-        parameters = self._monitoring.targets(PARAM, self.session.source.weights())
+        parameters = self._monitoring.targets(PARAM, self.recorder.source.weights())
         if self._monitoring.active(PARAM, scope):
-            self.session.tables.record(scope, step.number, parameters)
+            self.recorder.tables.record(scope, step.number, parameters)
         return bool(parameters)

@@ -14,7 +14,7 @@ from rankwatch.frameworks.torch.layout import local
 from rankwatch.schema.integrity import FIRST_MOMENT, MOMENT_BOUND, SECOND_MOMENT
 from rankwatch.schema.tensors import TensorInfo
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.session.tables import Readings
 from rankwatch.tensors import measure
@@ -45,8 +45,8 @@ class AdamBound(Probe):
     name = "Adam bound"
     only_checked_steps = True
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
         self._checks = 0
         # The lowest and highest of each beta so far: a schedule may change them.
         self._ranges = [[1.0, 0.0], [1.0, 0.0]]
@@ -54,7 +54,7 @@ class AdamBound(Probe):
     def before_first_update(self, step: Step) -> None:
         if not step.checked:
             return
-        optimized = self.session.source.optimized()
+        optimized = self.recorder.source.optimized()
         one_of_each_group = {id(each.group): each for each in optimized}
         betas = {key: each.group["betas"] for key, each in one_of_each_group.items() if _is_adam(each)}
         adams = [each for each in optimized if id(each.group) in betas and SECOND_MOMENT in each.state]
@@ -68,11 +68,11 @@ class AdamBound(Probe):
             try:
                 readings = [_ratios(group, bound) for group in _groups(windows)]
             except torch.cuda.OutOfMemoryError:
-                self.session.coverage.miss(_CHECK, NO_MEMORY)
+                self.recorder.coverage.miss(_CHECK, NO_MEMORY)
                 return
         if readings:
-            self.session.tables.put(MOMENT_BOUND, step.number, readings)
-            self.session.coverage.count(_CHECK, len(windows))
+            self.recorder.tables.put(MOMENT_BOUND, step.number, readings)
+            self.recorder.coverage.count(_CHECK, len(windows))
 
     def _bound(self, betas_in_use: set[tuple[Any, ...]]) -> float | None:
         for betas in betas_in_use:

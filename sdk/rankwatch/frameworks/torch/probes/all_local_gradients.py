@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from rankwatch.export.queue import Deferred
-from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.gradient_hooks import GradientHooks, latest_of_each
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.schema.integrity import LOCAL_GRADIENT, LocalGradientNorm
 from rankwatch.schema.records import Record
 from rankwatch.schema.steps import BACKWARD
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.session.tables import unscaling
 from rankwatch.tensors import capturing
@@ -23,21 +23,21 @@ class AllLocalGradients(Probe):
     name = "unreduced gradient"
     only_checked_steps = True
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._hooks = GradientHooks(session, self.part)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._hooks = GradientHooks(recorder, self.part)
         self._has_peers = False
         self._passes = self._passes_last_time = 0
 
     def start(self) -> None:
-        self._has_peers = (self.session.rank.placement.world_size or 1) > 1
+        self._has_peers = (self.recorder.rank.placement.world_size or 1) > 1
 
     def phase_begin(self, name: str) -> None:
-        if name == BACKWARD and self._has_peers and self.session.step.checked:
+        if name == BACKWARD and self._has_peers and self.recorder.step.checked:
             self._passes += 1
             # Only the sum after the last micro-batch matters, and the last check told how many there are.
             if self._passes >= self._passes_last_time and not capturing():
-                for accumulator in adapter(self.session).source.accumulators():
+                for accumulator in torch_source(self.recorder).accumulators():
                     self._hooks.on_accumulation(accumulator)
 
     def phase_end(self, name: str) -> None:
@@ -51,10 +51,10 @@ class AllLocalGradients(Probe):
         self._hooks.remove()
         readings, scale = latest_of_each(self._hooks.take()), unscaling(step.loss_scale)
         if not readings:
-            self.session.coverage.miss(_CHECK, "no parameter got a gradient from backward")
+            self.recorder.coverage.miss(_CHECK, "no parameter got a gradient from backward")
             return
-        self.session.coverage.count(_CHECK, len(readings))
-        self.session.tables.put(LOCAL_GRADIENT, step.number, readings, divisor=scale)
+        self.recorder.coverage.count(_CHECK, len(readings))
+        self.recorder.tables.put(LOCAL_GRADIENT, step.number, readings, divisor=scale)
 
         def build() -> list[Record]:
             norms = [float(each.measurement.stats()["norm"][0]) for each in readings]
@@ -63,4 +63,4 @@ class AllLocalGradients(Probe):
             return [LocalGradientNorm(step=step.number, norm=norm, largest=largest)]
 
         # The table ahead of it in the queue has waited for the device.
-        self.session.queue.put(Deferred(lambda: True, build))
+        self.recorder.queue.put(Deferred(lambda: True, build))

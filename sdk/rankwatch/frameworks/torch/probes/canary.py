@@ -3,7 +3,7 @@
 import torch
 
 from rankwatch.export.queue import Deferred
-from rankwatch.frameworks.torch import adapter
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.schema.integrity import CanaryResult
 from rankwatch.schema.records import Record
 from rankwatch.session.probe import Probe
@@ -31,11 +31,11 @@ class Canary(Probe):
             return
         self._has_run = True
         parameters = [
-            each for place in adapter(self.session).source.places if (each := place.parameter()) is not None
+            each for place in torch_source(self.recorder).places if (each := place.parameter()) is not None
         ]
         device = parameters[0].device if parameters else None
         if device is None or device.type not in _SIZES:
-            self.session.coverage.miss(_CHECK, "it runs only where the model is on a CPU or a CUDA device")
+            self.recorder.coverage.miss(_CHECK, "it runs only where the model is on a CPU or a CUDA device")
             return
         # Where a CPU lacks half precision, its emulation is slow and the job does not use it.
         halves = _HALF_PRECISION & (
@@ -44,9 +44,9 @@ class Canary(Probe):
         try:
             self._multiply(KnownProduct(_SIZES[device.type]), device, {torch.float32, *halves})
         except torch.cuda.OutOfMemoryError:
-            self.session.coverage.miss(_CHECK, NO_MEMORY)
+            self.recorder.coverage.miss(_CHECK, NO_MEMORY)
         else:
-            self.session.coverage.count(_CHECK)
+            self.recorder.coverage.count(_CHECK)
 
     def _multiply(self, known: KnownProduct, device: torch.device, dtypes: set[torch.dtype]) -> None:
         with unobserved():
@@ -64,4 +64,4 @@ class Canary(Probe):
             wrong = known.first_wrong(product.arrays()[0])
             return [CanaryResult(device=device, dtype=dtype, wrong=str(wrong) if wrong else None)]
 
-        self.session.queue.put(Deferred(product.ready, build))
+        self.recorder.queue.put(Deferred(product.ready, build))

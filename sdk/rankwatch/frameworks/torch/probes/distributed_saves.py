@@ -18,15 +18,15 @@ from rankwatch.safety.patching import when_imported
 from rankwatch.session.probe import Probe
 
 if TYPE_CHECKING:
-    from rankwatch.session.session import Session
+    from rankwatch.session.recorder import Recorder
 
 
 class DistributedCheckpoints(Probe):
     name = "torch.distributed.checkpoint"
 
-    def __init__(self, session: "Session") -> None:
-        super().__init__(session)
-        self._saves = saves(session)
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__(recorder)
+        self._saves = saves(recorder)
         # `.save` is (transfer, writer) and `.load` a transfer, while their state is yet to be fingerprinted.
         self._awaited = threading.local()
         when_imported("torch.distributed.checkpoint", self.part, self._install)
@@ -55,7 +55,7 @@ class DistributedCheckpoints(Probe):
         self, state_dict: Any = None, storage_writer: Any = None, *_: Any, **options: Any
     ) -> End | None:
         path = _path_of(storage_writer, options)
-        if path is None or not trains(self.session):
+        if path is None or not trains(self.recorder):
             return None
         save = self._saves.begin_save(path)
         if _plans_as_given(options):
@@ -90,7 +90,7 @@ class DistributedCheckpoints(Probe):
         self, state_dict: Any = None, storage_reader: Any = None, *_: Any, **options: Any
     ) -> End | None:
         path = _path_of(storage_reader, options)
-        if path is None or not follows_loads(self.session):
+        if path is None or not follows_loads(self.recorder):
             return None
         load = self._saves.begin_load(path)
         self._awaited.load = load if _plans_as_given(options) else None

@@ -3,11 +3,11 @@
 import weakref
 from typing import Any
 
-from rankwatch.frameworks.torch import adapter
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.safety.guard import guarded
 from rankwatch.schema.tensors import WEIGHT_FINAL
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.tensors.watched import Watched
 
@@ -17,9 +17,9 @@ _FINAL = "the final weights"
 class FinalWeights(Probe):
     name = "final weight"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._source = adapter(session).source
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._source = torch_source(recorder)
         self._finalizer: weakref.finalize | None = None
         # A model made inside a function is gone by exit, so its replicated weights are held for exactly
         # as long as the model holds them too.
@@ -27,16 +27,16 @@ class FinalWeights(Probe):
         self._written_at_last_update: Any = None
 
     def step_end(self, step: Step) -> None:
-        if step.checked and self.session.source is self._source:
+        if step.checked and self.recorder.source is self._source:
             self._hold()
         if self._held:
             self._written_at_last_update = self._write_marks()
 
     def close(self) -> None:
-        source = self.session.source
+        source = self.recorder.source
         if self._held:
             self._record()
-        elif self.session.steps_done and self._finalizer is None:
+        elif self.recorder.steps_done and self._finalizer is None:
             self._record_weights([weight for weight in source.weights() if weight.info.replicas])
 
     def _hold(self) -> None:
@@ -44,7 +44,7 @@ class FinalWeights(Probe):
             self._finalizer.detach()
         self._held, self._finalizer = [], None
         holders = self._source.wrappers() or [root for _, root in self._source.roots]
-        if not holders or (self.session.rank.placement.world_size or 1) == 1:
+        if not holders or (self.recorder.rank.placement.world_size or 1) == 1:
             return
         weights = [weight for weight in self._source.weights() if weight.info.replicas]
         # A hook of the user's may refer to the model, which would then never be freed.
@@ -61,11 +61,11 @@ class FinalWeights(Probe):
         rewritten = bool(self._held) and self._write_marks() != self._written_at_last_update
         held, self._held = self._held, []
         if rewritten:
-            self.session.coverage.skip(_FINAL, "the job loaded or converted them after its last update")
+            self.recorder.coverage.skip(_FINAL, "the job loaded or converted them after its last update")
         elif self._source.ranks_update_alike:
             self._record_weights(held)
 
     def _record_weights(self, weights: list[Watched]) -> None:
-        if weights and self.session.is_open:
-            self.session.tables.record(WEIGHT_FINAL, self.session.step.number, weights)
-            self.session.coverage.count("final weights")
+        if weights and self.recorder.is_open:
+            self.recorder.tables.record(WEIGHT_FINAL, self.recorder.step.number, weights)
+            self.recorder.coverage.count("final weights")

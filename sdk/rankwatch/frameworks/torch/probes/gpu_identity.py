@@ -11,9 +11,9 @@ class GpuIdentity(Probe):
     _device = ""
 
     def background(self) -> None:
-        device = self.session.rank.device
+        device = self.recorder.rank.device
         # Asking before the user has would start CUDA, which forked data workers cannot live with.
         if device != self._device and device.startswith("cuda") and torch.cuda.is_initialized():
             self._device = device
             if uuid := getattr(torch.cuda.get_device_properties(device), "uuid", None):
-                self.session.emit(RankGpu(uuid=f"GPU-{uuid}"), "GPU")
+                self.recorder.emit(RankGpu(uuid=f"GPU-{uuid}"), "GPU")

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from rankwatch.environment.values import record_sections, section
-from rankwatch.frameworks.torch import adapter
-from rankwatch.frameworks.torch import live_state as torch_state
+from rankwatch.environment.values import section
+from rankwatch.frameworks.torch import live_state
+from rankwatch.frameworks.torch.source import torch_source
+from rankwatch.probes.environment import record_sections
 from rankwatch.schema.environment import FLAGS, LIBRARIES, MODEL, OPTIMIZER
 from rankwatch.session.probe import Probe
 from rankwatch.session.step import Step
@@ -18,17 +19,17 @@ class LiveSettings(Probe):
 
     def batch(self, origin: str, value: Any) -> None:
         if not self._recorded and origin == "input":
-            self._autocast = self._autocast or torch_state.autocast_dtype(self.session.rank.device)
+            self._autocast = self._autocast or live_state.autocast_dtype(self.recorder.rank.device)
 
     def before_first_update(self, step: Step) -> None:
         if self._recorded:
             return
         self._recorded = True
-        source = adapter(self.session).source
+        source = torch_source(self.recorder)
         sections = {
-            FLAGS: {**torch_state.flags(), "autocast": self._autocast},
-            LIBRARIES: torch_state.libraries(),
-            OPTIMIZER: torch_state.hyperparameters(list(source.optimizers.values())),
-            MODEL: torch_state.model_summary(root for _, root in source.roots),
+            FLAGS: {**live_state.flags(), "autocast": self._autocast},
+            LIBRARIES: live_state.libraries(),
+            OPTIMIZER: live_state.hyperparameters(list(source.optimizers.values())),
+            MODEL: live_state.model_summary(root for _, root in source.roots),
         }
-        record_sections(self.session, {name: section(values) for name, values in sections.items()})
+        record_sections(self.recorder, {name: section(values) for name, values in sections.items()})

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.device_clock import device_clock
 from rankwatch.frameworks.torch.gradient_hooks import register_first
 from rankwatch.frameworks.torch.layout import Fragment
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.safety import guard
 from rankwatch.safety.guard import guarded
 from rankwatch.schema.steps import StepRecord
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.tensors import Measurement, capturing
 from rankwatch.tensors.fresh import measure_fresh
@@ -32,18 +32,18 @@ _MAX_READINGS = 512
 class LocalGradients(Probe):
     name = "local gradient"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        adapter(session).source.on_refresh.append(guarded(self.part)(self._choose))
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        torch_source(recorder).on_refresh.append(guarded(self.part)(self._choose))
         self._handles: list[Any] = []
         self._read: deque[tuple[str, Measurement]] = deque(maxlen=_MAX_READINGS)
         self._ready_ns = 0
-        self._clock = device_clock(session)
+        self._clock = device_clock(recorder)
 
     def _choose(self) -> None:
         for handle in self._handles:
             handle.remove()
-        trained = adapter(self.session).source.accumulators()
+        trained = torch_source(self.recorder).accumulators()
         small = [each for each in trained if each.elements <= _SMALL_ELEMENTS]
         self._handles = [
             register_first(each.leaf, self._hook(each.name, each.fragment))
@@ -51,11 +51,11 @@ class LocalGradients(Probe):
         ]
 
     def _hook(self, name: str, fragment: Fragment | None) -> Any:
-        part, session = self.part, self.session
+        part, recorder = self.part, self.recorder
 
         # One function with the guard written out: backward has just emptied the caches.
         def hook(parameter: torch.Tensor) -> None:
-            if torch.compiler.is_compiling() or part in guard.disabled or not session.is_open:
+            if torch.compiler.is_compiling() or part in guard.disabled or not recorder.is_open:
                 return
             try:
                 if (whole := parameter.grad) is None or capturing():
@@ -79,9 +79,9 @@ class LocalGradients(Probe):
         self._read.clear()
         if not read:
             if step.checked:
-                self.session.coverage.miss(_CHECK, "no parameter got a gradient from backward")
+                self.recorder.coverage.miss(_CHECK, "no parameter got a gradient from backward")
             return
-        self.session.coverage.count(_CHECK, len(dict(read)))
+        self.recorder.coverage.count(_CHECK, len(dict(read)))
         local_seconds = (self._ready_ns - step.start_ns) / 1e9
 
         def complete(record: StepRecord) -> None:

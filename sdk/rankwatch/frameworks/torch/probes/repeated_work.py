@@ -12,7 +12,7 @@ from rankwatch.schema.integrity import Repeats
 from rankwatch.schema.records import Record
 from rankwatch.schema.steps import BACKWARD, FORWARD
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.settings.repeats import COMPARE_RECOMPUTATION, REPLAY_PERCENT
 
@@ -24,9 +24,9 @@ class RepeatedWork(Probe):
     name = "recomputation and replay"
     only_checked_steps = True
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._calls = module_calls(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._calls = module_calls(recorder)
         self._recomputed: set[str] = set()
         self._unfinished: set[str] = set()
         self._next_replayed = 0
@@ -35,16 +35,16 @@ class RepeatedWork(Probe):
         self._replay: Replay | None = None
 
     def phase_begin(self, name: str) -> None:
-        if not self.session.step.checked:
+        if not self.recorder.step.checked:
             return
         if name == FORWARD and self._recomputation is None:
             self._recomputation = Recomputation(self._recomputed)
-            self._replay = Replay(self.session, self._choose_layers())
+            self._replay = Replay(self.recorder, self._choose_layers())
         if self._recomputation is None or self._replay is None or name not in (FORWARD, BACKWARD):
             return
         if self._replayed_share:
             self._calls.listen(self._replay)
-        if self.session.settings[COMPARE_RECOMPUTATION] and (name == BACKWARD or self._recomputed):
+        if self.recorder.settings[COMPARE_RECOMPUTATION] and (name == BACKWARD or self._recomputed):
             self._calls.listen(self._recomputation)
 
     def phase_end(self, name: str) -> None:
@@ -55,7 +55,7 @@ class RepeatedWork(Probe):
     def _choose_layers(self) -> set[str]:
         """Each check takes the next few, so that all have their turn."""
         names = [name for name, module in self._calls.modules() if is_replayable(module)]
-        count = math.ceil(len(names) * self.session.settings[REPLAY_PERCENT] / 100)
+        count = math.ceil(len(names) * self.recorder.settings[REPLAY_PERCENT] / 100)
         first, self._next_replayed = self._next_replayed, self._next_replayed + count
         self._replayed_share = count / max(len(names), 1)
         return {names[(first + offset) % len(names)] for offset in range(count)}
@@ -65,7 +65,7 @@ class RepeatedWork(Probe):
         if recomputation is None or replay is None:
             if step.checked:
                 for check in (_RECOMPUTATION, _REPLAY):
-                    self.session.coverage.miss(check, "the model was compiled, or not called as model(...)")
+                    self.recorder.coverage.miss(check, "the model was compiled, or not called as model(...)")
             return
         self.phase_end(BACKWARD)
         self._recomputation = self._replay = None
@@ -73,9 +73,9 @@ class RepeatedWork(Probe):
         self._queue(step, "recomputation", recomputation, _RECOMPUTATION)
         self._queue(step, "replay", replay, _REPLAY)
         self._explain_gaps(recomputation)
-        if replay.size and not self.session.rank.device.startswith("cpu"):
+        if replay.size and not self.recorder.rank.device.startswith("cpu"):
             # The device's time does not show on this thread's clock.
-            self.session.schedule.charge(self._replayed_share * (time.time_ns() - step.start_ns) / 1e9)
+            self.recorder.schedule.charge(self._replayed_share * (time.time_ns() - step.start_ns) / 1e9)
 
     def _queue(
         self,
@@ -86,21 +86,21 @@ class RepeatedWork(Probe):
     ) -> None:
         if not work.size:
             return
-        self.session.coverage.count(wording, work.size)
+        self.recorder.coverage.count(wording, work.size)
         measurements = work.measurements()
 
         def build() -> list[Record]:
             comparisons = work.comparisons()
-            self.session.schedule.charge(sum(each.device_seconds for each in measurements))
+            self.recorder.schedule.charge(sum(each.device_seconds for each in measurements))
             return [Repeats(step=step.number, check=check, comparisons=comparisons)]
 
         def ready() -> bool:
             return all(each.ready() for each in measurements)
 
-        self.session.queue.put(Deferred(ready, build, len(measurements) * _MEASUREMENT_BYTES))
+        self.recorder.queue.put(Deferred(ready, build, len(measurements) * _MEASUREMENT_BYTES))
 
     def _explain_gaps(self, recomputation: Recomputation) -> None:
-        coverage, settings = self.session.coverage, self.session.settings
+        coverage, settings = self.recorder.coverage, self.recorder.settings
         if not settings[COMPARE_RECOMPUTATION]:
             coverage.miss(_RECOMPUTATION, "switched off in the settings")
         elif self._recomputed:

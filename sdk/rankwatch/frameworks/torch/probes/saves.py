@@ -15,15 +15,15 @@ import torch
 from torch import nn
 
 from rankwatch.checkpoint.nested import MODULE_PARTS, Children, named_leaves, plain_children
-from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.patching import observe
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.probes.saves import Transfer, saves
 from rankwatch.safety.patching import when_imported
 from rankwatch.schema.steps import DATA
 from rankwatch.session.probe import Probe
 
 if TYPE_CHECKING:
-    from rankwatch.session.session import Session
+    from rankwatch.session.recorder import Recorder
 
 End = Callable[[Any], None]
 
@@ -52,9 +52,9 @@ class _Origin(NamedTuple):
 class TorchFiles(Probe):
     name = "torch.save"
 
-    def __init__(self, session: "Session") -> None:
-        super().__init__(session)
-        self._saves = saves(session)
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__(recorder)
+        self._saves = saves(recorder)
         self._other_files = 0
         self._origins: dict[int, _Origin] = {}
         for name, observer in (("save", self._on_torch_save), ("load", self._on_torch_load)):
@@ -85,12 +85,12 @@ class TorchFiles(Probe):
 
     def _begin_save(self, state: Any, target: Any) -> End | None:
         path = _path_of(target)
-        if path is None or not trains(self.session):
+        if path is None or not trains(self.recorder):
             return None
         tensors = _tensors_in(state)
         holds_weights = self._holds_weights(tensors)
         if not holds_weights and not self._saves.open and not self._follows_another_file():
-            self.session.before_save()
+            self._saves.session.before_save()
             return None
         save = self._saves.begin_save(path, collective=False, holds_weights=holds_weights)
         save.claim_file()
@@ -99,7 +99,7 @@ class TorchFiles(Probe):
 
     def _begin_load(self, source: Any, fingerprints: bool) -> End | None:
         path = _path_of(source)
-        if path is None or not follows_loads(self.session):
+        if path is None or not follows_loads(self.recorder):
             return None
         if not self._saves.open and not self._follows_another_file():
             return None
@@ -120,14 +120,14 @@ class TorchFiles(Probe):
             why = (
                 f"only the first {_MAX_OTHER_FILES} that hold no weights are followed, and no load after them"
             )
-            self.session.coverage.skip("some saved and loaded files", why)
+            self.recorder.coverage.skip("some saved and loaded files", why)
             return False
         self._other_files += 1
         return True
 
     def _holds_weights(self, tensors: dict[str, torch.Tensor]) -> bool:
         """By memory, or by name for a copy that was moved, cast or gathered."""
-        weights = self.session.source.weights()
+        weights = self.recorder.source.weights()
         names = {weight.info.name for weight in weights}
         addresses = {_address(weight.tensor) for weight in weights} - {0}
         return any(
@@ -175,14 +175,14 @@ class TorchFiles(Probe):
             load.end()
 
 
-def trains(session: "Session") -> bool:
+def trains(recorder: "Recorder") -> bool:
     """Whether a save should make this process a rank: converters and writer processes have no optimizer."""
-    has_begun = session.exporter is not None or bool(adapter(session).source.optimizers)
-    return has_begun and session.is_open and torch.utils.data.get_worker_info() is None
+    has_begun = recorder.exporter is not None or bool(torch_source(recorder).optimizers)
+    return has_begun and recorder.is_open and torch.utils.data.get_worker_info() is None
 
 
-def follows_loads(session: "Session") -> bool:
-    return session.is_open and not session.in_phase(DATA) and torch.utils.data.get_worker_info() is None
+def follows_loads(recorder: "Recorder") -> bool:
+    return recorder.is_open and not recorder.in_phase(DATA) and torch.utils.data.get_worker_info() is None
 
 
 def _path_of(target: Any) -> Any:

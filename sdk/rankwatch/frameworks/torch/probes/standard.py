@@ -14,7 +14,7 @@ from rankwatch.frameworks.torch.probes.saves import TorchFiles
 from rankwatch.frameworks.torch.probes.topology import Topology
 from rankwatch.probes.monitoring import monitoring
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.settings.profile import PROFILE
 
 PROBES = (
@@ -32,15 +32,15 @@ PROBES = (
 )
 
 
-def install_probes(session: Session) -> None:
+def install_probes(recorder: Recorder) -> None:
     # Before any probe reads a tensor.
-    session.add_probes("adapter", [Topology])
-    session.add_probes("framework", PROBES)
-    monitoring(session).offer(_monitors)
-    if session.settings[PROFILE]:
+    recorder.add_probes("adapter", [Topology])
+    recorder.add_probes("framework", PROBES)
+    monitoring(recorder).offer(_monitors)
+    if recorder.settings[PROFILE]:
         from rankwatch.frameworks.torch.probes.layers.profiler import Profiler
 
-        session.add_probes("monitors", [Profiler])
+        recorder.add_probes("monitors", [Profiler])
 
 
 def _monitors() -> list[type[Probe]]:

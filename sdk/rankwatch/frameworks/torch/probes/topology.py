@@ -2,12 +2,12 @@
 
 import torch
 
-from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.layout import Framework
 from rankwatch.frameworks.torch.replicas import in_process_group
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.safety.guard import guarded
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 
 
@@ -15,14 +15,14 @@ class Topology(Probe):
     name = "topology"
     only_checked_steps = True
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._source = adapter(session).source
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._source = torch_source(recorder)
         self._source.on_refresh.append(guarded(self.part)(self._report))
         self._reported: dict[str, Framework] = {}
 
     def before_first_update(self, step: Step) -> None:
-        if not self.session.steps_done:
+        if not self.recorder.steps_done:
             # Wrappers finish setting themselves up in the first pass.
             self._source.invalidate()
             self._source.refresh()
@@ -39,7 +39,7 @@ class Topology(Probe):
                 *(guarded(each.part)(each.axes)() for each in reversed(layouts)),
                 source.meshes.axes(),
             ):
-                self.session.rank.mesh.update(axes or {})
+                self.recorder.rank.set_axes(axes or {})
         # Of FSDP's many layouts the middle one is a layer, which is typical where the root and head are not.
         kinds = dict.fromkeys(map(type, layouts))
         of_each_kind = ([layout for layout in layouts if type(layout) is kind] for kind in kinds)
@@ -48,7 +48,7 @@ class Topology(Probe):
         for framework in (*filter(None, found), *self._without_layout()):
             if self._reported.get(framework.name) != framework:
                 self._reported[framework.name] = framework
-                self.session.record_framework(*framework)
+                self.recorder.record_framework(*framework)
 
     def _without_layout(self) -> list[Framework]:
         found = []

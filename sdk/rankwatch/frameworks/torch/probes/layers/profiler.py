@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from rankwatch.export.queue import Deferred
-from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.discovery import innermost
 from rankwatch.frameworks.torch.module_calls import Call, Listener, inputs_of, module_calls, outputs_of
 from rankwatch.frameworks.torch.patching import observed
@@ -21,12 +20,13 @@ from rankwatch.frameworks.torch.probes.layers.chunks import (
 )
 from rankwatch.frameworks.torch.probes.layers.saved import can_read_saved, saved_bytes
 from rankwatch.frameworks.torch.probes.layers.stopwatch import Mark, Stopwatch
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.safety.guard import guarded
 from rankwatch.schema.layers import ChunkCosts, LayerCost, LayerProfile
 from rankwatch.schema.records import Record
 from rankwatch.schema.steps import BACKWARD, FORWARD
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.settings.profile import PROFILE_LAYERS
 from rankwatch.tensors import capturing
@@ -38,10 +38,10 @@ _PROFILE = "the layer profile"
 class Profiler(Probe, Listener):
     name = "layer profile"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._source = adapter(session).source
-        self._calls = module_calls(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._source = torch_source(recorder)
+        self._calls = module_calls(recorder)
         # By the id of a layer's module; and for each chunk, its layers in order.
         self._parts: dict[int, Part] = {}
         self._bodies: list[list[Part]] = []
@@ -61,7 +61,7 @@ class Profiler(Probe, Listener):
         torch.autograd.backward = torch.compiler.disable(backward)
 
     def phase_begin(self, name: str) -> None:
-        if name == FORWARD and not self._watch and self.session.steps_done <= _TIMED_STEPS:
+        if name == FORWARD and not self._watch and self.recorder.steps_done <= _TIMED_STEPS:
             self._begin_step()
         if not self._watch:
             return
@@ -74,19 +74,19 @@ class Profiler(Probe, Listener):
             return
         self._calls.leave(self)
         # The loss comes between forward and backward. In a pipeline, so does waiting.
-        if (name != FORWARD or "pipeline" in self.session.rank.mesh) and not capturing():
+        if (name != FORWARD or "pipeline" in self.recorder.rank.mesh) and not capturing():
             self._watch.switch(None, name == BACKWARD)
 
     def _begin_step(self) -> None:
         if not self._bodies:
             self._find_chunks()
         if self._bodies and not capturing():
-            self._watch, self._passes = Stopwatch(torch.device(self.session.rank.device or "cpu")), Counter()
+            self._watch, self._passes = Stopwatch(torch.device(self.recorder.rank.device or "cpu")), Counter()
 
     def _find_chunks(self) -> None:
         names = {id(module): name for name, module in self._calls.modules()}
         chosen = [
-            name.strip() for name in (self.session.settings[PROFILE_LAYERS] or "").split(",") if name.strip()
+            name.strip() for name in (self.recorder.settings[PROFILE_LAYERS] or "").split(",") if name.strip()
         ]
         for _, root in self._source.roots:
             # A compiled layer goes by its wrapper, and any other by the module inside its wrappers.
@@ -98,7 +98,7 @@ class Profiler(Probe, Listener):
             self._bodies += [list(body.values())] if body else []
         if not self._bodies:
             why = f"no module is named {', '.join(chosen)}" if chosen else "no list of layers was found"
-            self.session.coverage.skip(_PROFILE, f"{why}; name one with {PROFILE_LAYERS.variable}")
+            self.recorder.coverage.skip(_PROFILE, f"{why}; name one with {PROFILE_LAYERS.variable}")
 
     def entering(self, call: Call) -> None:
         if not self._watch or not (part := self._parts.get(id(call.module))):
@@ -145,7 +145,7 @@ class Profiler(Probe, Listener):
             node.register_prehook(guarded(self.part)(reached))
 
     def _on_backward(self, tensors: Any, *_args: Any, **_kwargs: Any) -> None:
-        if not self._watch or self.session.steps_done or not can_read_saved():
+        if not self._watch or self.recorder.steps_done or not can_read_saved():
             return
         roots = [
             each
@@ -176,20 +176,20 @@ class Profiler(Probe, Listener):
                 if passes
                 else "the layers run compiled, or not at all"
             )
-            self.session.coverage.skip(_PROFILE, why)
+            self.recorder.coverage.skip(_PROFILE, why)
             return
         # An optimizer makes its state in its first update, which a loss scaler may put off.
         self._parameter_bytes = self._weigh_parameters()
-        if not self.session.steps_done:
+        if not self.recorder.steps_done:
             return
-        self.session.coverage.count("layer times")
+        self.recorder.coverage.count("layer times")
 
         def build() -> list[Record]:
             chunks = list(self._chunk_costs(watch.seconds(), passes))
             most = max(passes.values())
             return [LayerProfile(step=step.number, micro_batches=most, chunks=chunks, checked=step.checked)]
 
-        self.session.queue.put(Deferred(watch.ready, build))
+        self.recorder.queue.put(Deferred(watch.ready, build))
 
     def _weigh_parameters(self) -> Counter[Part]:
         totals: Counter[Part] = Counter()

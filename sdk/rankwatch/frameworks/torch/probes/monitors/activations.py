@@ -14,7 +14,7 @@ from rankwatch.schema.monitors import (
 )
 from rankwatch.schema.steps import BACKWARD, FORWARD
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.session.tables import Readings, unscaling
 from rankwatch.settings.monitors import Monitor
@@ -28,12 +28,12 @@ _UNCALLED = "the activations of some modules"
 class Activations(Probe, Listener):
     name = "module monitor"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._monitoring = monitoring(session)
-        self._calls = module_calls(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._monitoring = monitoring(recorder)
+        self._calls = module_calls(recorder)
         self._gradients = {
-            scope: GradientHooks(session, self.part)
+            scope: GradientHooks(recorder, self.part)
             for scope in (MODULE_INPUT_GRADIENT, MODULE_OUTPUT_GRADIENT)
         }
         self._values: dict[str, list[Readings]] = {MODULE_INPUT: [], MODULE_OUTPUT: []}
@@ -66,7 +66,7 @@ class Activations(Probe, Listener):
 
     def _wants(self, call: Call) -> bool:
         if self._calls_in_pass > _MAX_CALLS_PER_PASS:
-            self.session.coverage.skip("some module calls", f"past {_MAX_CALLS_PER_PASS:,} in one pass")
+            self.recorder.coverage.skip("some module calls", f"past {_MAX_CALLS_PER_PASS:,} in one pass")
             return False
         return call.name in (self._targets or ())
 
@@ -84,7 +84,7 @@ class Activations(Probe, Listener):
         if self._targets is None or name not in self._passes:
             return
         self._calls.leave(self)
-        step, tables, micro_batch = self.session.step, self.session.tables, self._passes[name]
+        step, tables, micro_batch = self.recorder.step, self.recorder.tables, self._passes[name]
         self._passes[name] += 1
         for scope, readings in self._values.items():
             tables.put(scope, step.number, readings, micro_batch=micro_batch)
@@ -93,9 +93,11 @@ class Activations(Probe, Listener):
             self._scaled.append((scope, hooks.take(), micro_batch))
 
     def _put_gradients(self) -> None:
-        step = self.session.step
+        step = self.recorder.step
         for scope, readings, micro_batch in self._scaled:
-            self.session.tables.put(scope, step.number, readings, (), unscaling(step.loss_scale), micro_batch)
+            self.recorder.tables.put(
+                scope, step.number, readings, (), unscaling(step.loss_scale), micro_batch
+            )
         self._scaled = []
 
     def close(self) -> None:
@@ -126,9 +128,9 @@ class Activations(Probe, Listener):
             for name, module in self._calls.modules()
             if name in targets and name not in self._ever_called and module._parameters
         ]
-        self.session.coverage.unskip(_UNCALLED)
+        self.recorder.coverage.unskip(_UNCALLED)
         if uncalled:
             more = f" and {len(uncalled) - 3} more" if len(uncalled) > 3 else ""
-            self.session.coverage.skip(
+            self.recorder.coverage.skip(
                 _UNCALLED, f"compiled, unused, or not called as module(...): {', '.join(uncalled[:3])}{more}"
             )

@@ -18,7 +18,7 @@ from rankwatch.probes.monitoring import monitoring
 from rankwatch.schema.monitors import CC, COLLECTIVE_INPUT, COLLECTIVE_OUTPUT
 from rankwatch.schema.tensors import TensorInfo
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.session.tables import Readings
 from rankwatch.tensors.watched import Watched, dtype_name
@@ -59,9 +59,9 @@ _PASSED_THROUGH = (
 class Collectives(Probe):
     name = "collective monitor"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._monitoring = monitoring(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._monitoring = monitoring(recorder)
         self._readings: dict[str, list[Readings]] = {COLLECTIVE_INPUT: [], COLLECTIVE_OUTPUT: []}
         self._awaited: dict[int, tuple[Any, list[Watched]]] = {}
         self._originals: list[tuple[type, str, Any]] = []
@@ -71,7 +71,7 @@ class Collectives(Probe):
             for method, meaning in _METHODS.items():
                 self._wrap(dist.ProcessGroup, method, functools.partial(self._on_collective, *meaning))
             self._wrap(dist.Work, "wait", self._on_wait)
-            self.session.coverage.skip(
+            self.recorder.coverage.skip(
                 "collectives that C++ starts",
                 "DDP's buckets, DTensor's and compiled ones never pass through Python",
             )
@@ -86,7 +86,7 @@ class Collectives(Probe):
         self, operation: str, read: int | None, written: int | None, _group: Any, /, *args: Any, **_: Any
     ) -> Callable[[Any], None] | None:
         monitor, name = self._monitoring.active(CC), f"{operation} {_call_site()}"
-        if not (monitor and self.session.is_open and monitor.matches(name)):
+        if not (monitor and self.recorder.is_open and monitor.matches(name)):
             return None
         self._read(COLLECTIVE_INPUT, _tensors(name, args, read))
         results = _tensors(name, args, written)
@@ -116,7 +116,7 @@ class Collectives(Probe):
         ):
             began = time.perf_counter()
             self._readings[scope].append(Readings.of(watched))
-            self.session.spend(time.perf_counter() - began)
+            self.recorder.spend(time.perf_counter() - began)
 
     def step_end(self, step: Step) -> None:
         if not self._originals:
@@ -126,7 +126,7 @@ class Collectives(Probe):
         self._originals, self._awaited = [], {}
         self._monitoring.account(CC, any(self._readings.values()), "Python called no collective that matches")
         for scope, readings in self._readings.items():
-            self.session.tables.put(scope, step.number, readings)
+            self.recorder.tables.put(scope, step.number, readings)
             self._readings[scope] = []
 
 

@@ -1,12 +1,12 @@
 """Monitors parameters' gradients before the reduction: their sum over a step, or each micro-batch's own."""
 
-from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.gradient_hooks import GradientHooks, latest_of_each
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.probes.monitoring import monitoring
 from rankwatch.schema.monitors import GRADIENT_UNREDUCED, WEIGHT_GRAD
 from rankwatch.schema.steps import BACKWARD
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.session.tables import Readings, unscaling
 from rankwatch.tensors import capturing
@@ -17,11 +17,11 @@ _CHECK = "the weight_grad monitor, before reduction"
 class UnreducedGradients(Probe):
     name = "unreduced gradient monitor"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._monitoring = monitoring(session)
-        self._source = adapter(session).source
-        self._hooks = GradientHooks(session, self.part)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._monitoring = monitoring(recorder)
+        self._source = torch_source(recorder)
+        self._hooks = GradientHooks(recorder, self.part)
         # By micro-batch, or None for the sum. They wait for the loss scale, which only the update tells.
         self._readings: dict[int | None, list[Readings]] = {}
         self._passes = 0
@@ -55,11 +55,11 @@ class UnreducedGradients(Probe):
         # An optimizer that runs inside backward ends the step there.
         self.phase_end(BACKWARD)
         for micro_batch, readings in self._readings.items():
-            self.session.tables.put(
+            self.recorder.tables.put(
                 GRADIENT_UNREDUCED, step.number, readings, (), unscaling(step.loss_scale), micro_batch
             )
         if any(self._readings.values()):
-            self.session.coverage.count(_CHECK)
+            self.recorder.coverage.count(_CHECK)
         else:
-            self.session.coverage.miss(_CHECK, "backward reached none of its targets")
+            self.recorder.coverage.miss(_CHECK, "backward reached none of its targets")
         self._readings, self._passes = {}, 0

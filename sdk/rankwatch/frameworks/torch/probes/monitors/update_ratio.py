@@ -5,7 +5,7 @@ import torch
 from rankwatch.probes.monitoring import monitoring
 from rankwatch.schema.monitors import PARAM, UPDATE_RATIO
 from rankwatch.session.probe import Probe
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.session.tables import Divisor, Readings
 from rankwatch.tensors import measure
@@ -21,9 +21,9 @@ _ALWAYS_WHOLE_ELEMENTS = 1 << 14
 class UpdateRatio(Probe):
     name = "update ratio"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._monitoring = monitoring(session)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._monitoring = monitoring(recorder)
         self._copies: dict[str, torch.Tensor] = {}
         self._stride = 1
 
@@ -37,7 +37,7 @@ class UpdateRatio(Probe):
             self._stride = -(-total // MAX_COPIED_ELEMENTS) | 1
             self._copies = {info.name: self._sample(tensor).clone() for info, tensor in parameters}
         if self._stride > 1:
-            self.session.coverage.skip(
+            self.recorder.coverage.skip(
                 "exact update ratios", f"those of large parameters are from one element in {self._stride}"
             )
 
@@ -55,11 +55,11 @@ class UpdateRatio(Probe):
             sizes = measure([before for _, before in pairs])
             updates = [Watched(info, torch.sub(after, before, out=before)) for (info, after), before in pairs]
         divisor = Divisor(sizes.ready, lambda: sizes.stats()["norm"])
-        self.session.tables.put(UPDATE_RATIO, step.number, [Readings.of(updates)], divisor=divisor)
+        self.recorder.tables.put(UPDATE_RATIO, step.number, [Readings.of(updates)], divisor=divisor)
 
     def _parameters(self) -> list[Watched]:
         parameters = []
-        for info, tensor in self._monitoring.targets(PARAM, self.session.source.weights()):
+        for info, tensor in self._monitoring.targets(PARAM, self.recorder.source.weights()):
             try:
                 tensor = plain(tensor) if isinstance(tensor, torch.Tensor) else None
             except Unreadable:

@@ -16,7 +16,7 @@ from torch import nn
 from rankwatch.frameworks.torch.module_calls import Call, Listener
 from rankwatch.safety.guard import guarded
 from rankwatch.schema.integrity import Comparison, Outcome
-from rankwatch.session.session import Session
+from rankwatch.session.recorder import Recorder
 from rankwatch.tensors import Measurement, capturing, measure
 from rankwatch.tensors.torch_tensors import dense_storage, unobserved
 from rankwatch.tensors.watched import dtype_name
@@ -54,8 +54,8 @@ def is_replayable(module: nn.Module) -> bool:
 
 
 class Replay(Listener):
-    def __init__(self, session: Session, chosen: set[str]) -> None:
-        self._session = session
+    def __init__(self, recorder: Recorder, chosen: set[str]) -> None:
+        self._recorder = recorder
         self._chosen = chosen
         self._awaiting_graph: set[str] = set()
         self._pairs: list[tuple[Comparison, Measurement]] = []
@@ -74,7 +74,7 @@ class Replay(Listener):
         self._chosen.discard(call.name)
         self._awaiting_graph.discard(call.name)
         if reason := _obstacle(call, output):
-            self._session.coverage.skip(f"replay of {call.name}", reason)
+            self._recorder.coverage.skip(f"replay of {call.name}", reason)
             return
         key = _calibration_key(call, output)
         if not call.recomputing:
@@ -85,7 +85,7 @@ class Replay(Listener):
         elif _saved_tensors_are_plain():
             self._hook_backward(call, output, key)
         else:
-            self._session.coverage.skip(
+            self._recorder.coverage.skip(
                 "replay of backward",
                 "where checkpointing or offloading hands out each saved tensor only once",
             )
@@ -93,21 +93,21 @@ class Replay(Listener):
     def _replay_forward(self, call: Call, output: torch.Tensor, key: str) -> None:
         # Its forward is a convolution's backward.
         if getattr(call.module, "transposed", False) and _may_use_atomics("Convolution", output):
-            self._session.coverage.skip("replay of transposed convolutions", _UNORDERED)
+            self._recorder.coverage.skip("replay of transposed convolutions", _UNORDERED)
             return
         try:
             # In the job's own grad mode, which can choose the kernel; what autograd would keep is dropped.
             with torch.autograd.graph.saved_tensors_hooks(_dropped, _dropped):
                 again = type(call.module).forward(call.module, call.args[0])
         except torch.cuda.OutOfMemoryError:
-            self._session.coverage.skip(f"replay of {call.name}", "there was no memory for it")
+            self._recorder.coverage.skip(f"replay of {call.name}", "there was no memory for it")
         else:
             self._compare(Comparison(call.name, "output0", dtype_name(output.dtype), key), output, again)
 
     def _hook_backward(self, call: Call, output: torch.Tensor, key: str) -> None:
         for node in _nodes_between(output.grad_fn, call.args[0].grad_fn):
             if _may_use_atomics(node.name(), output):
-                self._session.coverage.skip("replay of backward in convolutions and embeddings", _UNORDERED)
+                self._recorder.coverage.skip("replay of backward in convolutions and embeddings", _UNORDERED)
             elif node.name().startswith(_ARITHMETIC_NODES):
                 labels = [_label(following, call.module) for following, _ in node.next_functions]
                 # The hook must not refer to its node, or neither would ever be freed.
@@ -134,7 +134,7 @@ class Replay(Listener):
                     self._compare(
                         Comparison(name, label, dtype_name(first.dtype), f"{key} {label}"), first, second
                     )
-        self._session.spend(time.perf_counter() - began)
+        self._recorder.spend(time.perf_counter() - began)
 
     def _compare(self, comparison: Comparison, first: torch.Tensor, second: torch.Tensor) -> None:
         measurement = measure([first, second])

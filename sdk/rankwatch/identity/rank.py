@@ -4,7 +4,7 @@ import os
 import platform
 import socket
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from urllib.parse import unquote
 
 import psutil
@@ -13,25 +13,37 @@ from rankwatch.identity.launchers import launcher_placement
 from rankwatch.identity.placement import Identity, Placement, Rendezvous
 from rankwatch.safety.user_text import attributes_from
 from rankwatch.schema.records import LAUNCH_VARIABLE, Attribute, Axis, RankInfo
-from rankwatch.tensors import kernel_name
 
 
 class Rank:
-    def __init__(self) -> None:
-        # Adapters add to these. A locator corrects the launcher's placement from the live process group,
-        # or gives None for a process that is no rank, such as a data worker.
-        self.locators: list[Callable[[Placement], Placement | None]] = []
+    def __init__(self, kernel_name: Callable[[], str]) -> None:
         self.open_rendezvous: Callable[[], Rendezvous | None] = lambda: None
-        # Best set before the first step ends: a later change starts new series in a metrics backend.
         self.mesh: dict[str, Axis] = {}
         self.device = ""
         self.placement = Placement(source="unknown")
+        self._locators: list[Callable[[Placement], Placement | None]] = []
+        self._kernel_name = kernel_name
         self._instance_id = ""
+
+    def add_locator(self, locator: Callable[[Placement], Placement | None]) -> None:
+        """It corrects the launcher's placement from the live process group, or gives None for a process
+        that is no rank, such as a data worker."""
+        self._locators.append(locator)
+
+    def use_rendezvous(self, open_rendezvous: Callable[[], Rendezvous | None]) -> None:
+        self.open_rendezvous = open_rendezvous
+
+    def set_device(self, device: str) -> None:
+        self.device = device
+
+    def set_axes(self, axes: Mapping[str, Axis]) -> None:
+        """Best before the first step ends: a later change starts new series in a metrics backend."""
+        self.mesh.update(axes)
 
     def locate(self) -> bool:
         """Returns whether this process is a rank."""
         placement = launcher_placement(os.environ)
-        for locator in self.locators:
+        for locator in self._locators:
             located = locator(placement)
             if located is None:
                 return False
@@ -54,7 +66,7 @@ class Rank:
             rank_source=placement.source,
             mesh=dict(self.mesh),
             device=self.device,
-            kernel=kernel_name(),
+            kernel=self._kernel_name(),
             launch_id=os.environ.get(LAUNCH_VARIABLE, ""),
             resource=self._resource(identity),
         )

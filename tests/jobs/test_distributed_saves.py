@@ -11,7 +11,7 @@ from rankwatch.checkpoint import verify
 from rankwatch.schema.checkpoints import CheckpointChecked, SaveBegan
 from rankwatch.schema.records import Span
 from rankwatch_agent.analysis.saves import last_good, list_saves
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.run_folder import open_run
 from rig import Job, cli, run_job, wait_until
 from rig.checkpoint_jobs import checks, script
@@ -111,7 +111,7 @@ STALLED = """
 def stored(job, kind):
     try:
         return [record for _, record in open_run(job.runs, wait=False).records(kind)]
-    except CannotDo:
+    except CommandError:
         return []
 
 

@@ -16,7 +16,7 @@ from rankwatch_agent.balance.costs import (
     Layer,
 )
 from rankwatch_agent.balance.documents import Amount, typed
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 _MEMORY_KEYS = {
     NONE: "memory_activation",
@@ -50,14 +50,14 @@ def described_costs(content: dict[str, Any], path: Path) -> Costs:
     for index, entry in enumerate(description.layers_description):
         role, place = entry.type.strip().upper(), f"{path}: layers_description[{index}]"
         if role not in entries:
-            raise CannotDo(f"{place} has the type {entry.type!r}; expected HEAD, BODY or TAIL")
+            raise CommandError(f"{place} has the type {entry.type!r}; expected HEAD, BODY or TAIL")
         if role == "BODY" and entry.memory_activation is None:
-            raise CannotDo(f"{place} needs memory_activation, the memory without recomputation")
+            raise CommandError(f"{place} needs memory_activation, the memory without recomputation")
         if role == "BODY" and "nb_layer" not in content["layers_description"][index]:
-            raise CannotDo(f"{place} needs nb_layer, the number of such layers")
+            raise CommandError(f"{place} needs nb_layer, the number of such layers")
         entries[role].append(entry)
     if (count := sum(entry.nb_layer for entry in entries["BODY"])) > MAX_LAYERS:
-        raise CannotDo(f"{path}: {count} body layers are more than the limit of {MAX_LAYERS}")
+        raise CommandError(f"{path}: {count} body layers are more than the limit of {MAX_LAYERS}")
     body = [layer for entry in entries["BODY"] for layer in [_body_layer(entry)] * entry.nb_layer]
     return Costs(_end(entries["HEAD"]), body, _end(entries["TAIL"]), description.stage_const_mem)
 

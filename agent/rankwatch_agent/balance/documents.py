@@ -9,7 +9,7 @@ from rankwatch.environment.config_files import read_config
 from rankwatch.safety.scrub import CUT, scrub, scrub_text
 from rankwatch.settings.config_file import ConfigFileError
 from rankwatch_agent.balance.costs import MAX_LAYERS
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 T = TypeVar("T")
 
@@ -24,9 +24,9 @@ def read_document(path: Path) -> dict[str, Any]:
         # Scrubbing also bounds what YAML's aliases can unfold into.
         content = scrub(read_config(path))
     except ConfigFileError as error:
-        raise CannotDo(scrub_text(str(error))) from error
+        raise CommandError(scrub_text(str(error))) from error
     if CUT in content:
-        raise CannotDo(f"{path}: more values than the limit of 20,000")
+        raise CommandError(f"{path}: more values than the limit of 20,000")
     return _lower_keys(content)
 
 
@@ -41,4 +41,4 @@ def typed(content: Any, kind: type[T], path: Path) -> T:
     try:
         return msgspec.convert(content, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise CannotDo(f"{path}: {str(error).replace('`$.', '`')}") from error
+        raise CommandError(f"{path}: {str(error).replace('`$.', '`')}") from error

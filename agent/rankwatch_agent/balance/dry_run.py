@@ -17,7 +17,7 @@ from rankwatch_agent.balance.memory_fit import (
     Peak,
 )
 from rankwatch_agent.balance.timeline import LayerNames, with_traced_times
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 _LISTS = DryRun._fields[1:]
 _MAX_STAGES = 512
@@ -66,7 +66,7 @@ class _File(msgspec.Struct):
     memory_usage: _Memory = msgspec.field(default_factory=_Memory)
 
 
-class MoreRunsNeeded(CannotDo):
+class MoreRunsNeeded(CommandError):
     """The peaks leave the fit open. `runs` are the settings of dry runs that would close it."""
 
     def __init__(self, message: str, runs: list[dict[str, list[int]]]) -> None:
@@ -79,7 +79,7 @@ def dry_run_costs(content: dict[str, Any], path: Path) -> Costs:
     file = typed(content, _File, path)
     pipeline = file.pipeline_config
     if not 2 <= pipeline.pipeline_num <= min(pipeline.num_layer, _MAX_STAGES):
-        raise CannotDo(f"{path}: pipeline_num must be from 2 to num_layer, and at most {_MAX_STAGES}")
+        raise CommandError(f"{path}: pipeline_num must be from 2 to num_layer, and at most {_MAX_STAGES}")
     runs = _runs(file, path)
     model = MemoryModel(runs, pipeline.micro_batch_num or pipeline.pipeline_num)
     fitted, notes = _fit(model, _peaks(file.memory_usage, runs, path), pipeline, path)
@@ -122,7 +122,7 @@ def _runs(file: _File, path: Path) -> list[DryRun]:
         for name in file.recompute_config.keys() - _LISTS
         if isinstance(file.recompute_config[name], list)
     ):
-        raise CannotDo(
+        raise CommandError(
             f"{path}: recompute_config has {unknown[0]!r}; the known lists are {', '.join(_LISTS)}"
         )
     settings = {"offset": _by_run(pipeline.offset)}
@@ -131,7 +131,7 @@ def _runs(file: _File, path: Path) -> list[DryRun]:
 
     def per_stage(name: str, run: int, everything: list[int]) -> list[int]:
         if len(settings[name]) not in (1, count):
-            raise CannotDo(
+            raise CommandError(
                 f"{path}: {name} lists {len(settings[name])} dry runs, and another setting {count}"
             )
         value = settings[name][run % len(settings[name])]
@@ -140,7 +140,7 @@ def _runs(file: _File, path: Path) -> list[DryRun]:
         if value in (False, "0"):
             return [0] * stages
         if not isinstance(value, list) or len(value) != stages:
-            raise CannotDo(
+            raise CommandError(
                 f"{path}: {name} must have one number for each of the {stages} stages; got {value}"
             )
         return typed(value, list[int], Path(f"{path}: {name}"))
@@ -149,7 +149,7 @@ def _runs(file: _File, path: Path) -> list[DryRun]:
     for index in range(count):
         layers = [share + offset for offset in per_stage("offset", index, [])]
         if sum(layers) != pipeline.num_layer or min(layers) < 1:
-            raise CannotDo(
+            raise CommandError(
                 f"{path}: offset gives the stages {layers} layers; "
                 f"each needs one, and num_layer is {pipeline.num_layer}"
             )
@@ -175,18 +175,18 @@ def _peaks(usage: _Memory, runs: list[DryRun], path: Path) -> list[Peak]:
     stage_ids *= len(memories) if len(stage_ids) == 1 else 1
     ends = ((0, _listed(usage.head_memory)), (last, _listed(usage.tail_memory)))
     if max(len(memories), *(len(each) for _, each in ends)) > len(runs):
-        raise CannotDo(
+        raise CommandError(
             f"{path}: memory_usage lists more dry runs than the {len(runs)} that the settings describe"
         )
     if [len(_listed(each)) for each in stage_ids] != [len(_listed(each)) for each in memories]:
-        raise CannotDo(f"{path}: stage_id and memories must have the same shape")
+        raise CommandError(f"{path}: stage_id and memories must have the same shape")
     peaks = [
         Peak(run, stage, memory) for stage, each in ends for run, memory in zip(runs, each, strict=False)
     ]
     for run, stages, measured in zip(runs, stage_ids, memories, strict=False):
         peaks += [Peak(run, *pair) for pair in zip(_listed(stages), _listed(measured), strict=True)]
     if outside := [peak.stage for peak in peaks if not 0 <= peak.stage <= last]:
-        raise CannotDo(f"{path}: stage_id {outside[0]} is not one of the stages 0 to {last}")
+        raise CommandError(f"{path}: stage_id {outside[0]} is not one of the stages 0 to {last}")
     return peaks
 
 
@@ -201,7 +201,7 @@ def _fit(
             for run in model.propose(peaks)
         ]
         if not proposed:
-            raise CannotDo(
+            raise CommandError(
                 f"{problem}; no dry run can, unless it has more layers than stages and 2 micro-batches"
             )
         raise MoreRunsNeeded(f"{problem}; add the peaks of every stage in the proposed dry runs", proposed)
@@ -209,7 +209,7 @@ def _fit(
     slack_mb = _NEGATIVE_TOLERANCE * max(peak.memory_mb for peak in peaks) / pipeline.num_layer
     for name in (PARAMETERS, *model.kinds):
         if fitted[name] < -slack_mb:
-            raise CannotDo(
+            raise CommandError(
                 f"{path}: the peaks contradict each other: they give a layer {fitted[name]:.0f} MB "
                 f"for '{name}'; check that each belongs to its stage_id and dry run"
             )

@@ -15,7 +15,7 @@ from rankwatch_agent.balance.costs import NONE
 from rankwatch_agent.balance.plan import Plan, Problem
 from rankwatch_agent.balance.program import GAP, Program
 from rankwatch_agent.balance.search import Search
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 # Merely building a larger program would take longer than the default time limit.
 _MAX_PROGRAM_CELLS = 10_000
@@ -72,10 +72,10 @@ def _leanest(known: Plan, deadline: float) -> Plan:
         return leanest
     needed = math.ceil(round(max(leanest.memory_mb), 6))
     if proven:
-        raise CannotDo(
+        raise CommandError(
             f"no plan fits in {problem.limit_mb:g} MB; the smallest limit that works is {needed} MB"
         )
-    raise CannotDo(
+    raise CommandError(
         f"found no plan for {problem.limit_mb:g} MB within --time-limit; "
         f"the smallest limit known to work is {needed} MB"
     )

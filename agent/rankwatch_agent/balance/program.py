@@ -8,12 +8,12 @@ import numpy as np
 
 from rankwatch_agent.balance.costs import KIND_ORDER, RIVAL_KINDS
 from rankwatch_agent.balance.plan import Plan, Problem
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 try:
     import highspy
 except ImportError as error:
-    raise CannotDo("planning needs the HiGHS solver: install the `balance` extra (highspy)") from error
+    raise CommandError("planning needs the HiGHS solver: install the `balance` extra (highspy)") from error
 
 # Plans whose times differ by less than this share count as equally good.
 GAP = 1e-6

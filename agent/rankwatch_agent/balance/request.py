@@ -12,7 +12,7 @@ from rankwatch_agent.balance.dry_run import dry_run_costs
 from rankwatch_agent.balance.plan import Problem
 from rankwatch_agent.balance.schedule import MAX_TASKS, Schedule
 from rankwatch_agent.balance.timeline import LayerNames, is_trace, with_traced_times
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgt])i?b?|(b))?")
 
@@ -21,25 +21,25 @@ def megabytes(written: str) -> float:
     """Units are powers of 1024, as the memory of accelerators is counted."""
     size = _SIZE.fullmatch(written.strip().lower())
     if not size or not float(size[1]):
-        raise CannotDo(f"--memory {written}: expected MB, or a size with a unit such as 80GB")
+        raise CommandError(f"--memory {written}: expected MB, or a size with a unit such as 80GB")
     return float(size[1]) * 1024 ** "bkmgt".index(size[2] or size[3] or "m") / MB
 
 
 def file_costs(path: Path, names: LayerNames, micro_batches: int | None) -> Costs:
     if path.is_dir() or is_trace(path):
         if not names.body:
-            raise CannotDo(f"{path} is a trace; name its layers with --body, and --head and --tail")
+            raise CommandError(f"{path} is a trace; name its layers with --body, and --head and --tail")
         unknown = Costs(Layer(), [], Layer(), notes=["a trace gives no memory"])
         return with_traced_times(unknown, path, names, micro_batches or 1)
     if any(names):
-        raise CannotDo(f"--head, --body and --tail name the layers in a Chrome trace, and {path} is none")
+        raise CommandError(f"--head, --body and --tail name the layers in a Chrome trace, and {path} is none")
     content = read_document(path)
     if "layers_description" in content:
         return described_costs(content, path)
     if "pipeline_config" in content:
         return dry_run_costs(content, path)
     hint = "; give a training YAML with --training-config" if "model" in content else ""
-    raise CannotDo(f"{path} has neither layers_description nor pipeline_config, and is no trace{hint}")
+    raise CommandError(f"{path} has neither layers_description nor pipeline_config, and is no trace{hint}")
 
 
 def with_layer_count(costs: Costs, count: int) -> Costs:
@@ -47,7 +47,7 @@ def with_layer_count(costs: Costs, count: int) -> Costs:
     if not costs.body or len(costs.body) == count:
         return costs
     if count > MAX_LAYERS:
-        raise CannotDo(f"--layers {count} is more than the limit of {MAX_LAYERS}")
+        raise CommandError(f"--layers {count} is more than the limit of {MAX_LAYERS}")
     forward = sum(layer.forward for layer in costs.body) / len(costs.body)
     backward = sum(layer.backward for layer in costs.body) / len(costs.body)
     largest = max(costs.body, key=lambda layer: layer.memory_mb(NONE, 1))
@@ -83,23 +83,25 @@ def make_problem(
 ) -> Problem:
     stages, micro_batches = stages or costs.stages, micro_batches or costs.micro_batches
     if not stages or not micro_batches:
-        raise CannotDo(f"give {'--micro-batches' if stages else '--stages'}: the input does not say")
+        raise CommandError(f"give {'--micro-batches' if stages else '--stages'}: the input does not say")
     layers, slots = len(costs.body), stages * chunks
     if layers < slots:
         split = f"{stages} stages" + (f" of {chunks} chunks" if chunks > 1 else "")
-        raise CannotDo(f"{layers} body layers are too few for {split}; --layers sets their number")
+        raise CommandError(f"{layers} body layers are too few for {split}; --layers sets their number")
     if layers > MAX_LAYERS:
-        raise CannotDo(f"{layers} body layers are more than the limit of {MAX_LAYERS}")
+        raise CommandError(f"{layers} body layers are more than the limit of {MAX_LAYERS}")
     if 2 * slots * micro_batches > MAX_TASKS:
-        raise CannotDo(f"stages x interleave x micro-batches is more than the limit of {MAX_TASKS // 2:,}")
+        raise CommandError(
+            f"stages x interleave x micro-batches is more than the limit of {MAX_TASKS // 2:,}"
+        )
     if chunks > 1 and stages == 1:
-        raise CannotDo("--interleave needs two stages or more")
+        raise CommandError("--interleave needs two stages or more")
     if not _has_time(costs):
-        raise CannotDo(
+        raise CommandError(
             "the body layers have no time; give it (time_config, profiling_config) or --training-config"
         )
     if math.isfinite(limit_mb) and not _has_memory(costs):
-        raise CannotDo(
+        raise CommandError(
             "--memory needs the layers' memory, and the input has none; --training-config estimates it"
         )
     return Problem(costs, Schedule(stages, micro_batches, chunks), limit_mb)

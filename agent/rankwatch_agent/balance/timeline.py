@@ -17,7 +17,7 @@ from typing import NamedTuple
 import msgspec
 
 from rankwatch_agent.balance.costs import Costs, Layer
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 _MAX_TRACE_BYTES = 2 << 30
 _BACKWARD_NAME = re.compile(r"^Gradients/|backward|\bbwd\b", re.IGNORECASE)
@@ -132,7 +132,7 @@ def with_traced_times(costs: Costs, path: Path, names: LayerNames, micro_batches
             ).items():
                 found[name][layer].append(times)
     if missing := [name for group in names for name in group if name not in found]:
-        raise CannotDo(f"{path}: no event has {missing[0]!r} in its name")
+        raise CommandError(f"{path}: no event has {missing[0]!r} in its name")
     notes = []
     if any(times.backward is None for layers in found.values() for each in layers.values() for times in each):
         notes.append("where the trace shows no backward, it is taken as twice the forward")
@@ -181,7 +181,7 @@ def _trace_files(path: Path) -> list[Path]:
         file for pattern in ("*.json", "*.json.gz") for file in path.rglob(pattern) if is_trace(file)
     )
     if not files:
-        raise CannotDo(f"{path} holds no Chrome trace (.json or .json.gz)")
+        raise CommandError(f"{path} holds no Chrome trace (.json or .json.gz)")
     return files
 
 
@@ -192,7 +192,7 @@ def _read_events(path: Path) -> list[_Event]:
             while block := file.read(1 << 24):
                 content += block
                 if len(content) > _MAX_TRACE_BYTES:
-                    raise CannotDo(f"{path}: larger than the limit of 2 GiB; profile fewer steps")
+                    raise CommandError(f"{path}: larger than the limit of 2 GiB; profile fewer steps")
         # Not strict: MindSpore writes its times as text.
         trace = msgspec.json.decode(
             content.removeprefix(b"\xef\xbb\xbf"), type=_TraceFile | list[_Event], strict=False
@@ -205,7 +205,7 @@ def _read_events(path: Path) -> list[_Event]:
         gzip.BadGzipFile,
         zlib.error,
     ) as error:
-        raise CannotDo(f"{path} is not a Chrome trace: {error}") from error
+        raise CommandError(f"{path} is not a Chrome trace: {error}") from error
     return trace if isinstance(trace, list) else trace.events
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rankwatch.schema.discovery import module_names
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 _COMMANDS = "rankwatch_agent.cli.commands"
 
@@ -53,7 +53,7 @@ def main() -> None:
     arguments = sys.argv[1:] or ["--help"]
     try:
         status = build_app(only=arguments[0])(arguments, prog_name="rankwatch", standalone_mode=False)
-    except CannotDo as error:
+    except CommandError as error:
         status = _refuse(str(error))
     except OSError as error:
         status = _refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))

@@ -14,7 +14,7 @@ from rankwatch.checkpoint.report import counted
 from rankwatch.safety.scrub import scrub_text
 from rankwatch.schema.findings import printable
 from rankwatch_agent.cli.common import console
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 _STYLES = {
     "valid": "green",
@@ -46,7 +46,7 @@ def working(label: str, in_bytes: bool = True) -> Iterator[Callable[[int, int], 
             task = bar.add_task(label, total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)
     except CheckpointError as error:
-        raise CannotDo(printable(scrub_text(str(error)))) from error
+        raise CommandError(printable(scrub_text(str(error)))) from error
 
 
 def print_report(report: Report, quick: bool = False) -> None:

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rankwatch.schema.findings import strict_json
 from rankwatch.settings.load import Settings, load_settings
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 RunArgument = Annotated[
     Path, typer.Argument(metavar="RUN", help="A run folder, or a parent folder for its newest run.")
@@ -30,5 +30,5 @@ def checked_settings(**arguments: Any) -> Settings:
     """On the command line a bad value is refused by name."""
     settings = load_settings(**arguments)
     if settings.problems:
-        raise CannotDo("; ".join(settings.problems))
+        raise CommandError("; ".join(settings.problems))
     return settings

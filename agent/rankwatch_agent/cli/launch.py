@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rankwatch.schema.records import LAUNCH_VARIABLE, RankInfo
 from rankwatch.settings.core import DIR
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.run_folder import Run, open_run
 
 # Schedulers warn a job with these before they end it.
@@ -67,7 +67,7 @@ def _runs_of(launch_id: str, parent: Path, since_s: float) -> Iterator[Run]:
     written = sorted((folder.stat().st_mtime, folder) for folder in parent.glob("[!.]*") if folder.is_dir())
     for folder in (folder for written_s, folder in written if written_s >= since_s):
         # Another user's run, or a folder that holds none.
-        with contextlib.suppress(CannotDo, PermissionError):
+        with contextlib.suppress(CommandError, PermissionError):
             run = open_run(folder)
             if any(
                 info.launch_id == launch_id for _, info in run.records(RankInfo) if isinstance(info, RankInfo)

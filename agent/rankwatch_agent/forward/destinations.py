@@ -13,7 +13,7 @@ from rankwatch.schema.agent import SIGNALS, Signal
 from rankwatch.settings.agent import DESTINATIONS
 from rankwatch.settings.load import Settings
 from rankwatch.settings.setting import positive_number, switch
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 _PROTOCOLS = ("grpc", "http/protobuf", "http/json")
 _FILES = ("certificate", "client_certificate", "client_key")
@@ -78,7 +78,7 @@ def checked_destinations(settings: Settings) -> list[Destination]:
     """On the command line one that cannot be used is refused."""
     destinations, problems = configured_destinations(settings)
     if problems:
-        raise CannotDo("; ".join(problems))
+        raise CommandError("; ".join(problems))
     return destinations
 
 

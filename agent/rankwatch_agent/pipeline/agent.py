@@ -30,7 +30,7 @@ from rankwatch.settings.load import Settings
 from rankwatch_agent.cluster.messages import Digest
 from rankwatch_agent.enrich.resources import enrich, scalar_attributes, topology
 from rankwatch_agent.enrich.telemetry import METRICS_PERIOD_S, agent_resource
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.forwarder import Forwarder
 from rankwatch_agent.forward.spool import Spool
@@ -207,7 +207,7 @@ class Agent:
             spool = attempt.spool if attempt else self._open_spool(self.folder / source.run, source.attempt)
         except ValueError as error:
             raise Refusal("undecodable", f"not a run and attempt: {error}") from error
-        except (StoreUnwritable, CannotDo) as error:
+        except (StoreUnwritable, CommandError) as error:
             _log.warning("the agent refuses a run that it cannot store: %s", error)
             raise Refusal("unwritable", "the agent cannot write to its folder") from error
         spool.phase = "watching"

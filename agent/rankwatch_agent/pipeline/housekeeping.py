@@ -4,7 +4,7 @@ import glob
 import logging
 import time
 
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.forward.lane import Backlog
 from rankwatch_agent.pipeline.agent import Agent
 from rankwatch_agent.pipeline.attempt import Attempt
@@ -39,7 +39,7 @@ class Housekeeping:
                 try:
                     if (store := StoreReader(path)).format_version():
                         self._keep_if_queued(Backlog(store, cursors))
-                except CannotDo as error:
+                except CommandError as error:
                     _log.warning("%s", error)
 
     def tend(self) -> None:

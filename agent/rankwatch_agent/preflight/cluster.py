@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from rankwatch.identity.launchers import launcher_placement
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.preflight.worker import Call, Worker
 
 Offer = TypeVar("Offer")
@@ -47,7 +47,7 @@ def find_seat(environ: Mapping[str, str]) -> Seat:
     def number(name: str, default: int) -> int:
         value = environ.get(name, "").strip() or str(default)
         if not value.isdecimal():
-            raise CannotDo(f"{name}: expected a whole number, not {value!r}")
+            raise CommandError(f"{name}: expected a whole number, not {value!r}")
         return int(value)
 
     host = environ.get("SLURMD_NODENAME") or socket.gethostname()
@@ -63,7 +63,7 @@ def find_seat(environ: Mapping[str, str]) -> Seat:
         return Seat(host, leads_node=local_rank == 0)
     first_host = environ.get("MASTER_ADDR") or _first_host(environ.get("SLURM_STEP_NODELIST", ""))
     if not first_host:
-        raise CannotDo("set MASTER_ADDR to the first node's address")
+        raise CommandError("set MASTER_ADDR to the first node's address")
     prefix = f"rankwatch/preflight/{placed.restarts}"
     store = StoreAddress(first_host, number("MASTER_PORT", _DEFAULT_PORT), prefix)
     launcher_has_store = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -112,12 +112,12 @@ class Cluster:
         # Node 0 may first use up its own time, and then wait as long for another node.
         answers = self._exchange(put, [f"{self._turn}"], 2 * timeout_s + _MARGIN_S)
         if not answers:
-            raise CannotDo("node 0 stopped answering")
+            raise CommandError("node 0 stopped answering")
         present, decision = msgspec.msgpack.decode(
             answers[f"{self._turn}"], type=tuple[list[int], decision_type]
         )
         if self.seat.node not in present:
-            raise CannotDo("the other nodes went on without this one, which was too late")
+            raise CommandError("the other nodes went on without this one, which was too late")
         return decision
 
     def leave(self) -> None:
@@ -140,5 +140,5 @@ class Cluster:
         call = Call("store.exchange", {"address": store, "put": put, "get": get, "timeout_s": timeout_s})
         (outcome,) = self._worker.run([call], timeout_s + _MARGIN_S)
         if outcome.fault:
-            raise CannotDo(f"no contact with node 0 at {store.host}:{store.port}: {outcome.detail}")
+            raise CommandError(f"no contact with node 0 at {store.host}:{store.port}: {outcome.detail}")
         return outcome.value

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import msgspec
 
 from rankwatch.schema.agent import replace_file
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.preflight.results import FORMAT_VERSION, Check, Report
 from rankwatch_agent.preflight.speed import Reference, references
 
@@ -44,7 +44,7 @@ class History:
 def read_baseline(path: Path) -> dict[str, Reference]:
     found = references(_read(path, Report, "output of `rankwatch preflight --json`").checks, at_least=1)
     if not found:
-        raise CannotDo(f"{path} holds no passed check with a time")
+        raise CommandError(f"{path} holds no passed check with a time")
     return found
 
 
@@ -52,12 +52,12 @@ def _read(path: Path, kind: type[T], what: str) -> T:
     with path.open("rb") as file:
         content = file.read(_MAX_FILE_BYTES + 1)
     if len(content) > _MAX_FILE_BYTES:
-        raise CannotDo(f"{path} is over the limit of {_MAX_FILE_BYTES >> 20} MiB")
+        raise CommandError(f"{path} is over the limit of {_MAX_FILE_BYTES >> 20} MiB")
     try:
         value = json.loads(content)
         version = value.get("format") if isinstance(value, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
-            raise CannotDo(f"{path} has format {version}; this rankwatch reads up to {FORMAT_VERSION}")
+            raise CommandError(f"{path} has format {version}; this rankwatch reads up to {FORMAT_VERSION}")
         return msgspec.convert(value, kind)
     except (ValueError, RecursionError) as error:
-        raise CannotDo(f"{path} is not the {what}: {error}") from error
+        raise CommandError(f"{path} is not the {what}: {error}") from error

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from typing import Any, Literal
 
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 # Importing torch from a cold network file system can take minutes.
 _IMPORT_TIMEOUT_S = 300.0
@@ -44,7 +44,9 @@ class Worker:
                 env={**os.environ, "RANKWATCH": "0"},
             )
         if problem := self._receive(_IMPORT_TIMEOUT_S):
-            raise CannotDo(f"preflight needs torch, which did not load ({problem}): install rankwatch[torch]")
+            raise CommandError(
+                f"preflight needs torch, which did not load ({problem}): install rankwatch[torch]"
+            )
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,6 +70,8 @@ class Worker:
             if self._pipe.poll(timeout_s):
                 return self._pipe.recv()
         except (EOFError, ConnectionError):
-            raise CannotDo(f"the process that holds torch ended with status {self._process.wait()}") from None
+            raise CommandError(
+                f"the process that holds torch ended with status {self._process.wait()}"
+            ) from None
         self._process.kill()
-        raise CannotDo(f"the process that holds torch gave no answer in {timeout_s:.0f} s")
+        raise CommandError(f"the process that holds torch gave no answer in {timeout_s:.0f} s")

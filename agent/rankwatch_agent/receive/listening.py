@@ -9,7 +9,7 @@ from rankwatch.schema.link import is_loopback
 from rankwatch.settings.agent import GRPC, HTTP, Address
 from rankwatch.settings.core import TOKEN
 from rankwatch.settings.load import Settings
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.receive.intake import Intake
 
@@ -46,10 +46,12 @@ async def listen(
 
 def _check(address: Address, token: str | None, destinations: Iterable[Destination]) -> None:
     if not is_loopback(address.host) and not token:
-        raise CannotDo(f"other hosts can reach {address}: set RANKWATCH_TOKEN, or listen on 127.0.0.1")
+        raise CommandError(f"other hosts can reach {address}: set RANKWATCH_TOKEN, or listen on 127.0.0.1")
     for target in (urlsplit(destination.url) for destination in destinations):
         if target.port == address.port and _is_same_host(target.hostname or "", address.host):
-            raise CannotDo(f"the agent would forward to itself at {address}: change the port or the endpoint")
+            raise CommandError(
+                f"the agent would forward to itself at {address}: change the port or the endpoint"
+            )
 
 
 def _is_same_host(target: str, listening: str) -> bool:
@@ -63,4 +65,4 @@ def _bind(address: Address) -> socket.socket:
     try:
         return socket.create_server(address, family=family)
     except OSError as error:
-        raise CannotDo(f"cannot listen on {address}: {str(error.strerror).partition(' (')[0]}") from error
+        raise CommandError(f"cannot listen on {address}: {str(error.strerror).partition(' (')[0]}") from error

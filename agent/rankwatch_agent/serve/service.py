@@ -15,7 +15,7 @@ from rankwatch.safety.scratch import private_folder
 from rankwatch.settings.agent import DRAIN_SECONDS
 from rankwatch.settings.load import Settings
 from rankwatch_agent.detect import detector
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.node import watcher
 from rankwatch_agent.pipeline.agent import Agent
@@ -40,7 +40,7 @@ def run_service(settings: Settings, destinations: list[Destination], name: str) 
         try:
             agent.serve_all()
         except StoreUnwritable as error:
-            raise CannotDo(f"cannot write {error}") from error
+            raise CommandError(f"cannot write {error}") from error
         housekeeping = Housekeeping(agent)
         pipeline = Pipeline(agent, housekeeping.tend)
         pipeline.start()
@@ -63,7 +63,7 @@ def _only_one(folder: Path, name: str) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise CannotDo(
+            raise CommandError(
                 f"an agent named {name} already uses {folder}: give this one another --name"
             ) from None
         try:

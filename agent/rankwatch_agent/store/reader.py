@@ -8,7 +8,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.presence import read_presence
 from rankwatch_agent.store.tables import Tables, connect
 
@@ -41,7 +41,7 @@ class StoreReader(Tables):
                 try:
                     return self._query_between_commits(sql, parameters)
                 except sqlite3.DatabaseError:
-                    raise CannotDo(f"{self.path} cannot be read: {cause}") from cause
+                    raise CommandError(f"{self.path} cannot be read: {cause}") from cause
 
     def _query_between_commits(self, sql: str, parameters: tuple[Any, ...]) -> list[Any]:
         before = self._connection.execute("PRAGMA data_version").fetchall()
@@ -67,5 +67,5 @@ class StoreReader(Tables):
         try:
             self._connection = connect(path, mode)
         except sqlite3.DatabaseError as error:
-            raise CannotDo(f"{self.path} cannot be read: {error}") from error
+            raise CommandError(f"{self.path} cannot be read: {error}") from error
         weakref.finalize(self, self._connection.close)

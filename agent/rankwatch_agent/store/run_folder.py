@@ -8,7 +8,7 @@ from pathlib import Path
 from rankwatch.schema.agent import PRESENCE_SUFFIX, Signal
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import Record, Source
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.presence import read_presence
 from rankwatch_agent.store.reader import StoreReader
 from rankwatch_agent.store.tables import STORE_SUFFIX
@@ -109,18 +109,18 @@ def open_run(path: Path | str, wait: bool = True) -> Run:
     """`path` is a run folder, or a parent folder for its newest run."""
     path = Path(path).expanduser()
     if not path.is_dir():
-        raise CannotDo(f"{path} is not a run folder" if path.exists() else f"{path}: no such folder")
+        raise CommandError(f"{path} is not a run folder" if path.exists() else f"{path}: no such folder")
     children = list(path.iterdir())
     if not _agent_files(path):
         runs = [child for child in children if _agent_files(child) and not child.name.startswith(".")]
         if not runs:
-            raise CannotDo(f"{path} holds no run; watch a job with RANKWATCH=1 to make one")
+            raise CommandError(f"{path} holds no run; watch a job with RANKWATCH=1 to make one")
         path = max(runs, key=_last_written)
     run = Run(path)
     if wait:
         run.wait()
     if not run.stores() and not run.live:
-        raise CannotDo(f"{path} holds no data: its agent stopped before it stored any")
+        raise CommandError(f"{path} holds no data: its agent stopped before it stored any")
     return run
 
 

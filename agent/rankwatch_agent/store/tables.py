@@ -17,7 +17,7 @@ from rankwatch.schema.agent import Signal
 from rankwatch.schema.codec import unpack
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import Batch, Record
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 FORMAT_VERSION = 1
 STORE_SUFFIX = ".sqlite"
@@ -87,7 +87,7 @@ class Tables(ABC):
         """0 for a file whose writer has not laid it out yet."""
         ((version,),) = self.query("PRAGMA user_version")
         if version > FORMAT_VERSION:
-            raise CannotDo(
+            raise CommandError(
                 f"{self.path} has store format {version}, and this rankwatch reads up to {FORMAT_VERSION}: "
                 "upgrade rankwatch"
             )
@@ -99,7 +99,7 @@ class Tables(ABC):
             return [FindingRow(msgspec.msgpack.decode(body, type=Finding), *rest) for body, *rest in rows]
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             # Passing over it, as over a batch, could make a faulty run look clean.
-            raise CannotDo(f"{self.path} holds a finding that is damaged: {error}") from error
+            raise CommandError(f"{self.path} holds a finding that is damaged: {error}") from error
 
     def dropped(self) -> dict[str, int]:
         return dict(self.query("SELECT what, count FROM dropped"))

@@ -12,7 +12,7 @@ from rankwatch.environment.system import system
 from rankwatch_agent.analysis.diff.explain import explain, open_side
 from rankwatch_agent.analysis.snapshot.files import read_snapshot, written_sections
 from rankwatch_agent.analysis.snapshot.shell import ShellScript
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 FORMS = {
     "a.yaml": "# rates\ntrain:\n  lr: 1e-3  # peak\n  'bs': \"32\"\nname: !env my run\n",
@@ -121,7 +121,7 @@ def test_a_script_brings_its_config_but_not_its_data_or_output(tmp_path):
 )
 def test_a_bad_file_gets_its_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(CannotDo, match=f"{name}.*{cause}"):
+    with pytest.raises(CommandError, match=f"{name}.*{cause}"):
         written_sections([tmp_path / name])
 
 
@@ -145,7 +145,7 @@ def test_repetitive_shell_text_does_not_stall(unit):
 
 def test_a_snapshot_of_a_later_format_is_refused(tmp_path):
     (tmp_path / "s.json").write_text('{"rankwatch_snapshot": 2, "sections": []}')
-    with pytest.raises(CannotDo, match="upgrade rankwatch"):
+    with pytest.raises(CommandError, match="upgrade rankwatch"):
         read_snapshot(tmp_path / "s.json")
 
 

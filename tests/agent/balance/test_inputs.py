@@ -11,7 +11,7 @@ from rankwatch_agent.balance.dry_run import MoreRunsNeeded
 from rankwatch_agent.balance.estimate import estimated_costs
 from rankwatch_agent.balance.request import file_costs, megabytes, with_estimates
 from rankwatch_agent.balance.timeline import LayerNames
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rig import cli
 
 NO_NAMES = LayerNames([], [], [])
@@ -128,7 +128,7 @@ def test_one_dry_run_as_people_write_it(tmp_path):
     ],
 )
 def test_a_wrong_dry_run_gets_its_cause(tmp_path, old, new, cause):
-    with pytest.raises(CannotDo, match=cause):
+    with pytest.raises(CommandError, match=cause):
         costs_of(tmp_path, SINGLE.replace(old, new))
 
 
@@ -142,7 +142,7 @@ def test_a_wrong_dry_run_gets_its_cause(tmp_path, old, new, cause):
     ],
 )
 def test_a_wrong_description_gets_its_cause(tmp_path, entry, cause):
-    with pytest.raises(CannotDo, match=cause):
+    with pytest.raises(CommandError, match=cause):
         costs_of(tmp_path, {"layers_description": [entry]})
 
 
@@ -155,7 +155,7 @@ def test_memory_limits():
         56000,
     ]
     for text in ("0", "-1", "80 GPUs", "nan", "1,5GB"):
-        with pytest.raises(CannotDo, match="--memory"):
+        with pytest.raises(CommandError, match="--memory"):
             megabytes(text)
 
 
@@ -239,7 +239,7 @@ def test_on_a_gpu_a_layer_costs_what_its_kernels_do(tmp_path):
     (layer,) = file_costs(tmp_path / "trace.json", LayerNames([], ["block"], []), None).body
 
     assert (layer.forward, layer.backward) == (4, 7)
-    with pytest.raises(CannotDo, match="no event has 'Decoder'"):
+    with pytest.raises(CommandError, match="no event has 'Decoder'"):
         file_costs(tmp_path / "trace.json", LayerNames([], ["Decoder"], []), None)
 
 

@@ -11,7 +11,7 @@ from rankwatch_agent.balance.costs import ADDED_BACKWARD_SHARE, Costs, Layer
 from rankwatch_agent.balance.plan import Plan, Problem
 from rankwatch_agent.balance.planner import find_plan
 from rankwatch_agent.balance.schedule import Schedule
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 
 def random_case(seed):
@@ -58,7 +58,7 @@ def test_the_plan_is_as_fast_as_brute_force(seed):
     assert max(outcome.best.memory_mb) <= limit
     fastest = min(plan.step_time for peak, plan in plans if peak <= limit)
     assert outcome.best.step_time == pytest.approx(fastest, rel=1e-5)
-    with pytest.raises(CannotDo, match=f"the smallest limit that works is {math.ceil(peaks[0])} MB"):
+    with pytest.raises(CommandError, match=f"the smallest limit that works is {math.ceil(peaks[0])} MB"):
         find_plan(Problem(costs, schedule, peaks[0] - 0.01), 120)
 
 

@@ -10,7 +10,7 @@ from rankwatch.schema.records import Source
 from rankwatch.schema.tensors import TensorInfo, TensorNames, TensorTable
 from rankwatch.tensors import measure
 from rankwatch_agent.cli.commands.export import command
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.synthetic import write_run
 
 NAMES = ["=cmd|' /C calc'!A0", "1.10", 'größe, "quoted"\nnext', "all_nan"]
@@ -60,10 +60,10 @@ def test_what_cannot_be_done_is_refused_by_name_and_overwrites_nothing(run, tmp_
     command(run, tmp_path / "out")
     earlier = (tmp_path / "out" / "rank0.csv").read_text()
 
-    with pytest.raises(CannotDo, match="no scope 'gradients'; it has gradient, parameter_before"):
+    with pytest.raises(CommandError, match="no scope 'gradients'; it has gradient, parameter_before"):
         command(run, tmp_path / "out", scope=["parameter_before", "gradients"])
-    with pytest.raises(CannotDo, match="is a file"):
+    with pytest.raises(CommandError, match="is a file"):
         command(run, tmp_path / "out" / "rank0.csv")
-    with pytest.raises(CannotDo, match="Not a directory"):
+    with pytest.raises(CommandError, match="Not a directory"):
         command(run, tmp_path / "out" / "rank0.csv" / "below")
     assert (tmp_path / "out" / "rank0.csv").read_text() == earlier

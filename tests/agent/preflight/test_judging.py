@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.preflight.cluster import find_seat
 from rankwatch_agent.preflight.history import KEPT_REPORTS, History, read_baseline
 from rankwatch_agent.preflight.local import LocalChecks
@@ -92,7 +92,7 @@ def test_a_baseline_is_an_earlier_json_output(tmp_path, encoding):
     assert read_baseline(path) == {timed(1).kind: Reference(0.5, 0.0)}
 
     path.write_text(json.dumps({**report, "format": 2}))
-    with pytest.raises(CannotDo, match="has format 2"):
+    with pytest.raises(CommandError, match="has format 2"):
         read_baseline(path)
 
 

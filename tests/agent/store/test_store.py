@@ -10,7 +10,7 @@ from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import Batch, Event
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import TensorTable
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.lane import Backlog, Lane
 from rankwatch_agent.otlp.counters import Counters
@@ -100,7 +100,7 @@ def test_a_finding_that_is_damaged_on_disk_is_an_error_and_not_a_clean_run(tmp_p
     store = tmp_path / "node-a.0.sqlite"
     store.write_bytes(store.read_bytes().replace(b"DAMAGED", b"DAMAGE\xff"))
 
-    with pytest.raises(CannotDo, match="a finding that is damaged"):
+    with pytest.raises(CommandError, match="a finding that is damaged"):
         open_run(tmp_path).findings()
 
 
@@ -127,7 +127,7 @@ def test_a_parent_folder_stands_for_its_newest_run(tmp_path):
 
 def test_what_is_no_run_is_refused_with_the_cause(tmp_path):
     def refusal(path):
-        with pytest.raises(CannotDo) as raised:
+        with pytest.raises(CommandError) as raised:
             open_run(path)
         return str(raised.value)
 

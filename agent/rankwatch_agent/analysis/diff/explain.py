@@ -25,7 +25,7 @@ from rankwatch_agent.analysis.snapshot import rank_environments
 from rankwatch_agent.analysis.snapshot.files import is_snapshot, read_snapshot, written_sections
 from rankwatch_agent.detect.config import vocabulary as words
 from rankwatch_agent.detect.config.settings import Comparison, Difference, comparable_places, compare_settings
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.run_folder import Run, open_run
 
 FLIPPED_BIT = "flipped_bit"
@@ -79,7 +79,7 @@ def open_side(path: Path) -> Side:
         run = open_run(path)
         return Side(str(run.path), rank_environments(run), run)
     if not path.exists():
-        raise CannotDo(f"{path}: no such run or file")
+        raise CommandError(f"{path}: no such run or file")
     return Side(str(path), {0: read_snapshot(path) if is_snapshot(path) else written_sections([path])})
 
 

@@ -12,7 +12,7 @@ from rankwatch_agent.analysis.diff.divergence import Parting
 from rankwatch_agent.analysis.diff.explain import MEASURED, Explanation
 from rankwatch_agent.detect.config.settings import Difference
 from rankwatch_agent.detect.config.values import shown
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.spreadsheet import keep_as_text
 
 _HEADER = ("Setting", "A", "B", "About", "Where", "Ranks", "Detail")
@@ -98,7 +98,7 @@ def _cut(text: str, chars: int | None) -> str:
 
 def check_spreadsheet_name(path: Path) -> None:
     if path.suffix.lower() not in (".csv", ".xlsx"):
-        raise CannotDo(f"{path}: the name must end in .csv or .xlsx")
+        raise CommandError(f"{path}: the name must end in .csv or .xlsx")
 
 
 def write_spreadsheet(path: Path, result: Explanation, everything: bool) -> None:
@@ -129,7 +129,7 @@ def _write_xlsx(path: Path, rows: list[tuple[str, ...]]) -> None:
     try:
         from openpyxl import Workbook
     except ImportError as error:
-        raise CannotDo(
+        raise CommandError(
             "an .xlsx file needs the `xlsx` extra (openpyxl); a .csv file needs nothing"
         ) from error
     book = Workbook()

@@ -16,7 +16,7 @@ from rankwatch_agent.analysis.report.timelines import timelines
 from rankwatch_agent.analysis.report.topology import Topology, topology
 from rankwatch_agent.analysis.saves import Save, list_saves
 from rankwatch_agent.analysis.snapshot import run_environment
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.run_folder import Run
 
 _MAX_FINDINGS = 100
@@ -51,7 +51,7 @@ def gather(run: Run, wanted_ranks: Sequence[int] = ()) -> Contents:
         elif isinstance(record, RankInfo):
             ranks[source.rank] = record
     if missing := [rank for rank in wanted_ranks if rank not in ranks]:
-        raise CannotDo(f"--rank: {run.path} has no rank {missing[0]}")
+        raise CommandError(f"--rank: {run.path} has no rank {missing[0]}")
 
     all_findings = run.findings()
     findings = sorted(all_findings, key=lambda finding: _ORDER[finding.severity])[:_MAX_FINDINGS]

@@ -17,7 +17,7 @@ from rankwatch.schema.environment import ARGUMENTS, VARIABLES, Sections
 from rankwatch.schema.findings import strict_json
 from rankwatch.settings.config_file import ConfigFileError, read_config_file
 from rankwatch_agent.analysis.snapshot.shell import SHELL_SUFFIXES, ShellScript
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.run_folder import open_run
 from rankwatch_agent.store.snapshots import run_environment
 
@@ -40,13 +40,13 @@ def take_snapshot(paths: Sequence[Path]) -> Sections:
     """A run among `paths` stands in for this machine."""
     runs = [path for path in paths if path.is_dir()]
     if len(runs) > 1:
-        raise CannotDo(f"a snapshot holds one run; got {runs[0]} and {runs[1]}")
+        raise CommandError(f"a snapshot holds one run; got {runs[0]} and {runs[1]}")
     files = [path for path in paths if path not in runs]
     written = written_sections(files)
     if runs:
         found = run_environment(open_run(runs[0]))
         if not found:
-            raise CannotDo(f"{runs[0]} recorded no environment")
+            raise CommandError(f"{runs[0]} recorded no environment")
     else:
         found = {VARIABLES: variables(os.environ), **launch.machine_sections()}
         found |= launch.code_section(_script_among(files), Path.cwd())
@@ -58,7 +58,7 @@ def written_sections(paths: Sequence[Path]) -> Sections:
     try:
         return _written_sections(paths)
     except ConfigFileError as error:
-        raise CannotDo(scrub_text(str(error))) from error
+        raise CommandError(scrub_text(str(error))) from error
 
 
 def _written_sections(paths: Sequence[Path]) -> Sections:
@@ -97,16 +97,16 @@ def is_snapshot(path: Path) -> bool:
 
 def read_snapshot(path: Path) -> Sections:
     if path.stat().st_size > _MAX_SNAPSHOT_BYTES:
-        raise CannotDo(f"{path}: larger than the limit of 64 MiB")
+        raise CommandError(f"{path}: larger than the limit of 64 MiB")
 
     def decode(kind: type) -> Any:
         try:
             return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise CannotDo(f"{path} is a damaged snapshot: {error}") from error
+            raise CommandError(f"{path} is a damaged snapshot: {error}") from error
 
     if (version := decode(_Version).rankwatch_snapshot) > FORMAT_VERSION:
-        raise CannotDo(
+        raise CommandError(
             f"{path} has snapshot format {version}, and this rankwatch reads up to {FORMAT_VERSION}: "
             "upgrade rankwatch"
         )

@@ -9,7 +9,7 @@ import typer
 from rankwatch.settings.agent import GRPC, HTTP
 from rankwatch.settings.core import run_name
 from rankwatch_agent.cli.common import checked_settings
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 
 def command(
@@ -47,5 +47,5 @@ def command(
     try:
         name = run_name(name or re.sub(r"[^\w.-]", "_", f"agent-{socket.gethostname()}"))
     except ValueError as error:
-        raise CannotDo(f"--name: {error}") from error
+        raise CommandError(f"--name: {error}") from error
     run_service(settings, checked_destinations(settings), name)

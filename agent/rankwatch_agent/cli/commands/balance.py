@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rankwatch_agent.cli.common import JsonOption, console, print_json
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 if TYPE_CHECKING:
     from rankwatch_agent.balance.costs import Costs
@@ -78,7 +78,7 @@ def command(
     from rankwatch_agent.store.run_folder import open_run
 
     if not 0 < time_limit < math.inf:
-        raise CannotDo("--time-limit: expected a number of seconds above 0")
+        raise CommandError("--time-limit: expected a number of seconds above 0")
     limit_mb = math.inf if memory is None else request.megabytes(memory)
     costs = measured = None
     if source and (body or not source.is_dir()):
@@ -93,7 +93,9 @@ def command(
         print_measured(console(), measured)
     if costs is None:
         if not measured or stages or micro_batches or memory or output:
-            raise CannotDo(f"{source} {_NO_PROFILE}" if source else "give a RUN, a FILE or --training-config")
+            raise CommandError(
+                f"{source} {_NO_PROFILE}" if source else "give a RUN, a FILE or --training-config"
+            )
         print_json({"measured": asdict(measured)}) if as_json else print(f"No plan: the run {_NO_PROFILE}.")
         return
     costs = request.with_layer_count(costs, layers) if layers else costs

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from rankwatch_agent.cli.common import checked_settings, console
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 
 def command() -> None:
@@ -20,7 +20,7 @@ def command() -> None:
     from rankwatch_agent.cli.summary import point_to_report, print_summary
 
     if importlib.util.find_spec("torch") is None:
-        raise CannotDo("the demo needs PyTorch: install your own build, or rankwatch's `torch` extra")
+        raise CommandError("the demo needs PyTorch: install your own build, or rankwatch's `torch` extra")
     parent = Path(checked_settings()[DIR]).expanduser()
     out = console()
     out.print("Training a small language model on 3 ranks, and checking every step.\n")
@@ -28,7 +28,7 @@ def command() -> None:
         [sys.executable, "-m", "rankwatch_agent.children.demo"], parent, {INTERVAL.variable: "1"}
     )
     if launched.status or not launched.runs:
-        raise CannotDo(
+        raise CommandError(
             "the demo's training job failed" if launched.status else f"the demo left no run in {parent}"
         )
     run = launched.runs[-1]
@@ -37,4 +37,4 @@ def command() -> None:
     print_summary(out, run, findings)
     point_to_report(out, run)
     if not any(finding.kind == "weight_corruption" for finding in findings):
-        raise CannotDo("the flipped bit was not found; `rankwatch doctor` may say why")
+        raise CommandError("the flipped bit was not found; `rankwatch doctor` may say why")

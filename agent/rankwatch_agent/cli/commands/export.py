@@ -8,7 +8,7 @@ import typer
 
 from rankwatch.schema.tensors import TensorTable
 from rankwatch_agent.cli.common import JsonOption, RunArgument, console, print_json
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 if TYPE_CHECKING:
     from rankwatch_agent.store.run_folder import Run
@@ -42,17 +42,17 @@ def command(
     from rankwatch_agent.store.run_folder import open_run
 
     if file_format is not Format.csv and (steps_per_file or scope):
-        raise CannotDo("--steps-per-file and --scope are for --format csv")
+        raise CommandError("--steps-per-file and --scope are for --format csv")
     opened, output = open_run(run), output.expanduser()
     if output.exists() and not output.is_dir():
-        raise CannotDo(f"{output} is a file; -o takes a folder")
+        raise CommandError(f"{output} is a file; -o takes a folder")
     try:
         is_csv = file_format is Format.csv
         lines = (
             _write_csv(opened, output, scope or [], steps_per_file) if is_csv else _write_otlp(opened, output)
         )
     except OSError as error:
-        raise CannotDo(f"{error.filename or output}: {error.strerror}") from error
+        raise CommandError(f"{error.filename or output}: {error.strerror}") from error
     if as_json:
         print_json(
             {"files": {str(path): count for path, count in lines.items()}, "dropped": opened.dropped()}
@@ -74,7 +74,7 @@ def _write_csv(run: "Run", folder: Path, scopes: list[str], steps_per_file: int 
     for source, record in run.records(*RECORD_TYPES):
         files.add(source, record)
     if not files.rows:
-        raise CannotDo(f"{run.path} holds no tensor figures")
+        raise CommandError(f"{run.path} holds no tensor figures")
     return files.rows
 
 
@@ -86,7 +86,9 @@ def _check_scopes(run: "Run", scopes: list[str]) -> None:
         if seen.issuperset(scopes):
             return
     if seen:
-        raise CannotDo(f"the run has no scope {min(set(scopes) - seen)!r}; it has {', '.join(sorted(seen))}")
+        raise CommandError(
+            f"the run has no scope {min(set(scopes) - seen)!r}; it has {', '.join(sorted(seen))}"
+        )
 
 
 def _write_otlp(run: "Run", folder: Path) -> dict[Path, int]:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rankwatch_agent.cli.common import JsonOption, RunArgument, checked_settings, print_json
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 _ITEMS = {"traces": "spans", "metrics": "data points", "logs": "log records"}
 
@@ -32,7 +32,7 @@ def command(
     destinations = checked_destinations(checked_settings(destinations=to or None))
     opened = open_run(run)
     if not destinations:
-        raise CannotDo("no destination: give --to URL, or set OTEL_EXPORTER_OTLP_ENDPOINT")
+        raise CommandError("no destination: give --to URL, or set OTEL_EXPORTER_OTLP_ENDPOINT")
     results = flush(opened, destinations)
     if as_json:
         print_json([result._asdict() for result in results])
@@ -44,5 +44,7 @@ def command(
             ]
             print(f"{result.destination}: {', '.join(counts)}")
     if stopped := next((result for result in results if result.problem), None):
-        raise CannotDo(f"{stopped.destination} is not taking telemetry ({stopped.problem}); the rest is kept")
+        raise CommandError(
+            f"{stopped.destination} is not taking telemetry ({stopped.problem}); the rest is kept"
+        )
     raise typer.Exit(int(any(result.rejected for result in results)))

@@ -9,7 +9,7 @@ import typer
 
 from rankwatch.settings.core import DIR
 from rankwatch_agent.cli.common import JsonOption, checked_settings, console, print_json
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 _SPARE_S = 120.0
 _MAX_S = 24 * 3600
@@ -53,9 +53,9 @@ def command(
 
     settings = checked_settings()
     if not 0 <= seconds <= _MAX_S:
-        raise CannotDo(f"--seconds: expected a number from 0 to {_MAX_S}")
+        raise CommandError(f"--seconds: expected a number from 0 to {_MAX_S}")
     if timeout is not None and not seconds < timeout <= 2 * _MAX_S:
-        raise CannotDo(f"--timeout: expected a number above --seconds ({seconds:g}), up to {2 * _MAX_S}")
+        raise CommandError(f"--timeout: expected a number above --seconds ({seconds:g}), up to {2 * _MAX_S}")
     seat = find_seat(os.environ)
     if not seat.leads_node:
         return

@@ -22,7 +22,7 @@ def command(
     from rankwatch.settings.core import AGENT, DIR
     from rankwatch_agent.cli.launch import launch
     from rankwatch_agent.cli.summary import point_to_report, print_summary
-    from rankwatch_agent.errors import CannotDo
+    from rankwatch_agent.errors import CommandError
 
     settings = checked_settings()
     launched = launch(job, Path(settings[DIR]).expanduser(), {})
@@ -32,7 +32,7 @@ def command(
             out.print()
             print_summary(out, run, run.findings())
             point_to_report(out, run)
-    except (CannotDo, OSError) as error:
+    except (CommandError, OSError) as error:
         # The job's status matters more than its summary.
         out.print(f"rankwatch: {error}", soft_wrap=True)
     if not launched.runs:

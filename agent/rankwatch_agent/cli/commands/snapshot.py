@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 
 
 def command(
@@ -30,7 +30,7 @@ def command(
 
     # `-o config.yaml launch.sh`, with the name forgotten, must not cost the user their config.
     if output and output.is_file() and output.stat().st_size and not is_snapshot(output):
-        raise CannotDo(f"{output} exists and is not a snapshot; name another file")
+        raise CommandError(f"{output} exists and is not a snapshot; name another file")
     sections = take_snapshot(paths or [])
     if output is None:
         sys.stdout.buffer.write(encode_snapshot(sections))

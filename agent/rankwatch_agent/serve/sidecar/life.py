@@ -16,7 +16,7 @@ from rankwatch.schema.agent import GatewayAddress, SidecarOrder
 from rankwatch.settings.agent import DRAIN_SECONDS
 from rankwatch.settings.core import GATEWAY, TOKEN
 from rankwatch.settings.load import Settings, load_settings
-from rankwatch_agent.errors import CannotDo
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.forward.destinations import configured_destinations
 from rankwatch_agent.otlp.refusal import Refusal
 from rankwatch_agent.pipeline.agent import Agent
@@ -108,7 +108,7 @@ class _Sidecar:
             await listen(
                 self._pipeline, self._pipeline.agent.settings, self._pipeline.agent.destinations, servers
             )
-        except CannotDo as error:
+        except CommandError as error:
             _log.warning("%s", error)
 
     async def _meet_gateway(self, servers: contextlib.AsyncExitStack) -> None:

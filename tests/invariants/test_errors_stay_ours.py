@@ -1,9 +1,12 @@
 """No error of ours, and nothing missing from our surroundings, reaches training."""
 
+import linecache
 import sys
+import weakref
 
 import pytest
 
+from rankwatch.safety import guard
 from rankwatch.schema.records import Coverage
 from rankwatch.schema.steps import StepRecord
 from rig import cli, run_job
@@ -50,6 +53,38 @@ def test_a_failing_probe_warns_once_and_the_others_go_on(tmp_path, unwatched):
     assert coverage.disabled["the gradient probe"] == "ZeroDivisionError: a bug of ours"
     assert coverage.checked["weights"] == 6
     assert "a bug of ours" in " ".join(cli("findings", job.runs).stdout.split())
+    assert "*.errors.txt" in warning
+    (file,) = job.runs.glob("*/*.0.errors.txt")
+    kept = coverage.tracebacks["the gradient probe"]
+    assert file.read_text().count(f"First on rank 0, in the gradient probe\n{kept}\n") == 1
+    assert "probes/gradients.py" in kept
+    assert kept.endswith('train.py", line 9, in explode\nZeroDivisionError: a bug of ours')
+
+
+def test_a_kept_traceback_is_scrubbed_and_bounded_and_holds_and_loads_nothing(monkeypatch):
+    for name, value in {"strict": False, "disabled": {}, "tracebacks": {}, "_warned": set()}.items():
+        monkeypatch.setattr(guard, name, value)
+    monkeypatch.setenv("HF_TOKEN", "not-for-the-run-folder")
+    monkeypatch.setattr(linecache, "cache", {})
+
+    class Unprintable(Exception):
+        def __str__(self):
+            raise TypeError
+
+    def descend(held, depth):
+        if depth:
+            descend(held, depth - 1)
+        raise ValueError("not-for-the-run-folder \udcff" + "x" * 10_000) from Unprintable()
+
+    held, modules = set(), set(sys.modules)
+    alive = weakref.ref(held)
+    guard.guarded("a part")(descend)(held, 200)
+    del held
+
+    assert (alive(), linecache.cache, set(sys.modules)) == (None, {}, modules)
+    kept = guard.tracebacks["a part"]
+    assert "Unprintable\nThat led to:" in kept and "ValueError: *** \\udcffxxx" in kept
+    assert 20 < kept.count("in descend") <= 30 and len(kept.encode()) < 10_000
 
 
 def test_strict_mode_raises_our_error(tmp_path):

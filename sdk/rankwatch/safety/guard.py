@@ -11,12 +11,17 @@ from rankwatch.safety.scrub import scrub_text
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Part -> the error that switched it off.
+# Part -> the error that switched it off, in short and in full.
 disabled: dict[str, str] = {}
+tracebacks: dict[str, str] = {}
 # Set from the `strict` setting; the variable alone serves until the settings are read.
 strict = os.environ.get("RANKWATCH_STRICT", "").strip().lower() in ("1", "true", "yes", "on")
 
 _warned: set[str] = set()
+# Without these parts no record reaches the run folder.
+_CARRIERS = ("rankwatch", "the export", "the export at exit")
+_MAX_FRAMES = 30
+_MAX_CAUSES = 2
 
 
 def set_strict(value: bool) -> None:
@@ -40,8 +45,39 @@ def fail(part: str, error: Exception) -> None:
     """Switch `part` off after an error of ours."""
     if strict:
         raise error
-    disabled[part] = scrub_text(" ".join(f"{type(error).__name__}: {error}".split()))[:300]
-    warn_once(f"{part} is switched off after an error; training is not affected ({disabled[part]})")
+    tracebacks[part], disabled[part] = _traceback(error), _summary(error)
+    where = "RANKWATCH_STRICT=1 shows" if part in _CARRIERS else "the run folder's *.errors.txt gets"
+    warn_once(
+        f"{part} is switched off after an error; training is not affected ({disabled[part]}); "
+        f"{where} the traceback"
+    )
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        text = f"{type(error).__name__}: {error}"
+    except Exception:
+        text = type(error).__name__
+    return _clean(" ".join(text.split()))
+
+
+def _traceback(error: BaseException, causes: int = _MAX_CAUSES) -> str:
+    """Not by the `traceback` module, which reads source files and imports on first use."""
+    places, entry = [], error.__traceback__
+    while entry:
+        code = entry.tb_frame.f_code
+        places.append(f'  File "{code.co_filename}", line {entry.tb_lineno}, in {code.co_name}')
+        entry = entry.tb_next
+    if len(places) > _MAX_FRAMES:
+        places[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2] = ["  ..."]
+    text = "\n".join(["Traceback (most recent call last):", *map(_clean, places), _summary(error)])
+    cause = error.__cause__ or error.__context__
+    return f"{_traceback(cause, causes - 1)}\nThat led to:\n{text}" if causes and cause is not None else text
+
+
+def _clean(line: str) -> str:
+    # A lone surrogate, as from an undecodable path, cannot be packed.
+    return scrub_text(line).encode(errors="backslashreplace").decode()[:300]
 
 
 def guarded(part: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:

@@ -94,6 +94,8 @@ class Coverage(Record):
     # Probe name -> the error that switched it off.
     disabled: dict[str, str] = {}
     dropped_records: int = 0
+    # Probe name -> the traceback of that error.
+    tracebacks: dict[str, str] = {}
 
 
 class Reading(Record):

@@ -42,4 +42,5 @@ class CoverageLog:
             skipped=dict(self._skipped),
             disabled=dict(guard.disabled),
             dropped_records=dropped_records,
+            tracebacks=dict(guard.tracebacks),
         )

@@ -4,7 +4,10 @@ The names in `__all__` are the public API. Every other module and name is privat
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from rankwatch.safety import guard, patching
 
 if TYPE_CHECKING:
     from rankwatch import checkpoint
@@ -12,6 +15,9 @@ if TYPE_CHECKING:
     from rankwatch.tensors import tensor_stats
 
 __all__ = ["checkpoint", "event", "findings", "log", "span", "step", "tensor_stats", "watch"]
+
+# A model class that cloudpickle or dill copied under the first release asks for them by these names.
+sys.modules.update({"rankwatch.guard": guard, "rankwatch.patching": patching})
 
 
 def __getattr__(name: str) -> Any:

@@ -15,15 +15,16 @@ def observed(
     original: Callable[..., Any], part: str, observer: Observer, bypassed: Callable[[], bool] | None = None
 ) -> Callable[..., Any]:
     """`original` is called exactly once, and its result or exception passes through unchanged."""
-    observer = _LeftBehind(observer)
+    ours: _LeftBehind | None = _LeftBehind(observer)
 
     # The guard is written out: on every step, a call that finds the caches cold costs microseconds.
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if (bypassed is not None and bypassed()) or part in guard.disabled:
+        if (bypassed is not None and bypassed()) or ours is None or part in ours.guard.disabled:
             return original(*args, **kwargs)
+        guard = ours.guard
         end = None
         try:
-            end = observer(*args, **kwargs)
+            end = ours(*args, **kwargs)
         except Exception as error:
             guard.fail(part, error)
         if end is None:
@@ -70,11 +71,14 @@ def on_success(then: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 class _LeftBehind(functools.partial):
-    """cloudpickle copies a wrapper that has no importable name, and must not take the session along."""
+    """cloudpickle copies a wrapper that has no importable name. All that it has of ours is in here, and
+    becomes None in the copy, which therefore loads without rankwatch."""
+
+    guard = guard
 
     def __reduce__(self) -> Any:
-        return functools.partial, (_observe_nothing,)
+        return type(None), ()
 
 
 def _observe_nothing(*_: Any, **__: Any) -> None:
-    pass
+    """Wrappers that cloudpickle copied under the first release call it."""

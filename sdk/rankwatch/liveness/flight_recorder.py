@@ -87,15 +87,3 @@ def places_in(dump: bytes) -> list[Collective]:
                 finished=entry.is_done or entry.operation in done_batches,
             )
     return sorted(places.values(), key=lambda place: place.finished)[:_MAX_GROUPS]
-
-
-def collective_timeout_s() -> float | None:
-    dist = sys.modules.get("torch.distributed")
-    if not (dist and dist.is_available() and dist.is_initialized()):
-        return None
-    try:
-        group = dist.group.WORLD
-        return min(group._get_backend(kind).options._timeout.total_seconds() for kind in group._device_types)
-    except (AttributeError, RuntimeError, ValueError):
-        # Only the built-in backends tell.
-        return None

@@ -5,7 +5,6 @@ import functools
 import gc
 import itertools
 import operator
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -47,12 +46,9 @@ class LostTime(Probe):
             self._gc_s = gc_s
         if self._cpu_wait:
             self._cpu_wait.add_to(step)
-        # Read from the compiler's own totals: its callbacks are dropped by `torch.compiler.reset`.
-        if totals := getattr(sys.modules.get("torch._dynamo.utils"), "cumulative_time_spent_ns", None):
-            compile_ns = totals.get("entire_frame_compile", 0) + totals.get("entire_backward_compile", 0)
-            if compile_ns > self._compile_ns:
-                step.add_seconds(COMPILE, (compile_ns - self._compile_ns) / 1e9)
-            self._compile_ns = compile_ns
+        if (compile_ns := self.recorder.runtime.compile_ns()) > self._compile_ns:
+            step.add_seconds(COMPILE, (compile_ns - self._compile_ns) / 1e9)
+        self._compile_ns = compile_ns
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):

@@ -13,7 +13,6 @@ from time import time_ns
 import psutil
 
 from rankwatch.liveness import uncaught
-from rankwatch.liveness.flight_recorder import FlightRecorder, collective_timeout_s
 from rankwatch.liveness.page import (
     ASKED,
     CLOSED,
@@ -53,7 +52,6 @@ class Progress(Probe):
         super().__init__(recorder)
         self._page: Page | None = None
         self._words = recorder.progress
-        self._recorder = FlightRecorder()
         self._answered = 0
         self._takes_signal = self._failed = False
         self._evaluated_ns = 0
@@ -69,7 +67,7 @@ class Progress(Probe):
             launch=f"{meeting} {placement.restarts} {placement.node_rank} {placement.world_size}",
             runs_dir=os.fsencode(os.path.realpath(os.path.expanduser(settings[DIR]))),
             hang_seconds=settings[HANG_SECONDS],
-            collective_timeout_s=collective_timeout_s(),
+            collective_timeout_s=self.recorder.runtime.collective_timeout_s(),
             interactive=uncaught.is_interactive(),
         )
         try:
@@ -129,7 +127,7 @@ class Progress(Probe):
             innermost = sys._current_frames().get(page.words[THREAD])
             frames = traceback.walk_stack(innermost) if innermost else ()
             stack = stack_of((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)
-            page.write(SNAPSHOT, Snapshot(asked, stack, self._recorder.places()))
+            page.write(SNAPSHOT, Snapshot(asked, stack, self.recorder.runtime.collectives()))
 
     def close(self) -> None:
         self._note_failure()

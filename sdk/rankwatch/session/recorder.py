@@ -11,6 +11,7 @@ from rankwatch.export.queue import RecordQueue
 from rankwatch.identity.placement import Identity
 from rankwatch.identity.rank import Rank
 from rankwatch.liveness.page import WORDS
+from rankwatch.liveness.runtime import Runtime
 from rankwatch.safety import guard
 from rankwatch.safety.scrub import scrub, scrub_text
 from rankwatch.safety.user_text import attributes_from, plain_name
@@ -44,6 +45,7 @@ class Recorder:
         self.tables = TableRecorder(self.queue, self.coverage, self.schedule)
         self.rank = Rank(kernel_name)
         self.source = TensorSource()
+        self.runtime = Runtime()
         self.step = first_step()
         self.steps_done = 0
         self.is_open = True

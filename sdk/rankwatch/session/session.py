@@ -6,6 +6,7 @@ from typing import Any
 
 from rankwatch.export.queue import Deferred
 from rankwatch.liveness.page import PHASE, PHASE_CODES, PROGRESS_NS
+from rankwatch.liveness.runtime import Runtime
 from rankwatch.safety import guard
 from rankwatch.safety.user_text import plain_name
 from rankwatch.schema.records import STEPS_SEEN
@@ -31,6 +32,9 @@ class Session(Recorder):
 
     def use_source(self, source: TensorSource) -> None:
         self.source = source
+
+    def use_runtime(self, runtime: Runtime) -> None:
+        self.runtime = runtime
 
     def on_watch(self, handler: Callable[[Any, Any], bool]) -> None:
         """`rankwatch.watch` calls it with the model and the optimizer. It returns whether it took them."""

@@ -29,12 +29,16 @@ class Optimized(NamedTuple):
     group: Mapping[str, Any]
     optimizer: Any
 
+    def local(self, tensor: Any) -> Any:
+        """This rank's part of a state tensor."""
+        return tensor
+
     def watched(self, scalars: bool = False) -> list[Watched]:
         """The state tensors, named "<parameter>:<key>". Scalars are step counters and a scalar's moments."""
         watched, last, info = [], [], self.info
         for key, value in self.state.items():
             if ndim := getattr(value, "ndim", None):
-                shape = tuple(getattr(value, "_local_tensor", value).shape)
+                shape = tuple(self.local(value).shape)
                 # Factored state, as Adafactor's, has no element for each of the parameter's.
                 offset = info.offset if shape == info.shape else None
                 name, dtype = f"{info.name}:{key}", dtype_name(value.dtype)

@@ -9,7 +9,15 @@ from deepspeed.utils import bwc, groups
 
 from rankwatch.frameworks.deepspeed.partitions import Partitions, own_slice
 from rankwatch.frameworks.torch.adapting import plain_setting, settings_of
-from rankwatch.frameworks.torch.layout import Accumulator, Framework, Holder, Layout, Place, describe
+from rankwatch.frameworks.torch.layout import (
+    Accumulator,
+    Framework,
+    Holder,
+    Layout,
+    Place,
+    TorchOptimized,
+    describe,
+)
 from rankwatch.frameworks.torch.replicas import Ranks, axis_of, ranks_of
 from rankwatch.schema.records import Axis
 from rankwatch.tensors.watched import MASTER, Optimized, Watched
@@ -84,7 +92,7 @@ class EngineLayout(Layout):
             group, index = self._copies[id(parameter)]
             master = optimizer.fp32_groups[group][index]
             state = {**inner.state.get(master, {}), MASTER: master.detach()}
-            return Optimized(describe(place.name, master).info, state, inner.param_groups[group], inner)
+            return TorchOptimized(describe(place.name, master).info, state, inner.param_groups[group], inner)
         if (piece := self._partitions.pieces.get(id(parameter))) is None:
             return super().optimized(place, parameter, holders)
         master = self._partitions.master(optimizer, piece)

@@ -12,7 +12,15 @@ from torch import nn
 from rankwatch.frameworks.megatron import PART
 from rankwatch.frameworks.torch.adapting import settings_of
 from rankwatch.frameworks.torch.discovery import innermost
-from rankwatch.frameworks.torch.layout import Fragment, Framework, Holder, Layout, Place, describe
+from rankwatch.frameworks.torch.layout import (
+    Fragment,
+    Framework,
+    Holder,
+    Layout,
+    Place,
+    TorchOptimized,
+    describe,
+)
 from rankwatch.frameworks.torch.replicas import Ranks, axis_of, product, ranks_of
 from rankwatch.schema.records import Axis
 from rankwatch.tensors.watched import MASTER, Optimized, Watched
@@ -138,7 +146,7 @@ class ChunkLayout(Layout):
             return _fragment(place, own).optimized(place.name, held, holder, is_master)
         state = {**holder.optimizer.state.get(held, {}), **({MASTER: held.detach()} if is_master else {})}
         info = describe(place.name, held, place.spread._replace(replicas=None)).info
-        return Optimized(info, state, holder.group, holder.optimizer)
+        return TorchOptimized(info, state, holder.group, holder.optimizer)
 
     def axes(self) -> dict[str, Axis]:
         return {

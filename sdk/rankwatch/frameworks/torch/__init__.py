@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 def install(session: Session) -> None:
     from rankwatch.frameworks.torch import ddp, discovery, fsdp, pipelining
     from rankwatch.frameworks.torch.probes.standard import install_probes
+    from rankwatch.frameworks.torch.runtime import TorchRuntime
 
     def follow_replicate(composable: ModuleType) -> None:
         discovery.layout_makers.append(guarded(ddp.PART)(functools.partial(ddp.replicate_layout, composable)))
 
+    session.use_runtime(TorchRuntime())
     adapter(session)
     for module, part, follow in (
         ("fsdp", fsdp.PART, functools.partial(fsdp.follow_fsdp, session)),

@@ -15,6 +15,11 @@ from rankwatch.tensors.watched import MASTER, Optimized, Watched, dtype_name
 DISCOVERY = "model discovery"
 
 
+class TorchOptimized(Optimized):
+    def local(self, tensor: Any) -> Any:
+        return getattr(tensor, "_local_tensor", tensor)
+
+
 class Spread(NamedTuple):
     """Which part of a parameter this rank holds, and who holds the same. The last fields of `TensorInfo`."""
 
@@ -73,7 +78,7 @@ class Fragment(NamedTuple):
             if not getattr(value, "ndim", 0) or value.shape == flat.shape
         }
         info, part = self.watched(name, flat)
-        return Optimized(
+        return TorchOptimized(
             info, {**state, MASTER: part} if is_master else state, holder.group, holder.optimizer
         )
 
@@ -162,7 +167,7 @@ class Layout:
         if holder is None or weight is None:
             return None
         info = weight.info if weight.info.replicas is None else replace(weight.info, replicas=None)
-        return Optimized(info, holder.optimizer.state.get(parameter, {}), holder.group, holder.optimizer)
+        return TorchOptimized(info, holder.optimizer.state.get(parameter, {}), holder.group, holder.optimizer)
 
     def accumulator(self, place: Place, parameter: torch.Tensor) -> Accumulator | None:
         return Accumulator(place.name, parameter, local(parameter).numel())

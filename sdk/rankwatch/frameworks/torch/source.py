@@ -22,6 +22,7 @@ from rankwatch.frameworks.torch.layout import (
     Layout,
     Place,
     Spread,
+    TorchOptimized,
     describe,
     local,
 )
@@ -208,7 +209,7 @@ class TorchSource(TensorSource):
             if holder := holders.get(id(parameter)):
                 info = describe(name, parameter, _loose(parameter)).info
                 state = holder.optimizer.state.get(parameter, {})
-                found.append(Optimized(info, state, holder.group, holder.optimizer))
+                found.append(TorchOptimized(info, state, holder.group, holder.optimizer))
         return found
 
     def unoptimized(self) -> list[Watched]:

@@ -1,0 +1,32 @@
+"""What torch's compiler and process groups say about where a rank's time goes."""
+
+import sys
+
+from rankwatch.frameworks.torch.replicas import in_process_group
+from rankwatch.liveness.flight_recorder import FlightRecorder
+from rankwatch.liveness.runtime import Runtime
+from rankwatch.schema.liveness import Collective
+
+
+class TorchRuntime(Runtime):
+    def __init__(self) -> None:
+        self._recorder = FlightRecorder()
+
+    def compile_ns(self) -> int:
+        # Read from the compiler's own totals: its callbacks are dropped by `torch.compiler.reset`.
+        totals = getattr(sys.modules.get("torch._dynamo.utils"), "cumulative_time_spent_ns", {})
+        return totals.get("entire_frame_compile", 0) + totals.get("entire_backward_compile", 0)
+
+    def collectives(self) -> list[Collective] | None:
+        return self._recorder.places()
+
+    def collective_timeout_s(self) -> float | None:
+        if not in_process_group():
+            return None
+        try:
+            group = sys.modules["torch.distributed"].group.WORLD
+            timeouts = [group._get_backend(kind).options._timeout for kind in group._device_types]
+            return min(timeouts).total_seconds()
+        except (AttributeError, RuntimeError, ValueError):
+            # Only the built-in backends tell.
+            return None

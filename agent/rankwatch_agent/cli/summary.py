@@ -24,7 +24,7 @@ def print_summary(out: Console, run: Run, findings: list[Finding]) -> None:
     for finding in findings:
         _print_finding(out, finding, show_attempt=coverage.attempts > 1)
     if severity == "critical":
-        _print_way_back(out, run)
+        _print_resume_point(out, run)
     _print_rows(out, "Checked", wording.check_rows(coverage))
     _print_rows(out, "Not checked", wording.gap_rows(coverage))
 
@@ -41,7 +41,7 @@ def _print_finding(out: Console, finding: Finding, show_attempt: bool) -> None:
         out.print(f"  Followed by: {symptoms}", soft_wrap=True)
 
 
-def _print_way_back(out: Console, run: Run) -> None:
+def _print_resume_point(out: Console, run: Run) -> None:
     saves = list_saves(run)
     if good := last_good(saves):
         out.print(

@@ -23,14 +23,14 @@ _SILENT_AFTER_S = GRACE_S
 @dataclass
 class _Node:
     sender: str
-    heard_s: float
+    last_seen_s: float
     sequence: int = 0
     settled_step: int = -1
     finished: bool = False
     has_last_verdict: bool = False
     # An agent that replaces a dead one goes over its latest steps again. These are already here.
     repeats_up_to: int = -1
-    speaks_for: set[Replicas] = field(default_factory=set)
+    exported_groups: set[Replicas] = field(default_factory=set)
 
 
 class Gateway:
@@ -40,7 +40,7 @@ class Gateway:
         self._name = os.urandom(8).hex()
         self._nodes: dict[str, _Node] = {}
         self._layouts: dict[bytes, list[TensorInfo]] = {}
-        self._speakers: dict[Replicas, _Node] = {}
+        self._exporters: dict[Replicas, _Node] = {}
         self._interval = 1
         self._last_finish_s = 0.0
 
@@ -52,7 +52,7 @@ class Gateway:
         if node.sender != digest.sender:
             node.sender, node.sequence, node.finished = digest.sender, 0, False
             node.repeats_up_to = node.settled_step
-        node.heard_s = now_s
+        node.last_seen_s = now_s
         if digest.sequence == 0 or digest.sequence > node.sequence:
             for source, record in self._records(digest):
                 if not (isinstance(record, StepRecord | ReplicaReport) and record.step <= node.repeats_up_to):
@@ -69,12 +69,12 @@ class Gateway:
             )
         node.has_last_verdict = self.is_finished
         for vote in digest.votes:
-            self._choose_speaker(vote.replicas, node, now_s)
+            self._elect_exporter(vote.replicas, node, now_s)
         return DigestReply(
             self._name,
             self.engine.settled_step,
             self._interval,
-            speaks_for=list(node.speaks_for),
+            speaks_for=list(node.exported_groups),
             finished=self.is_finished,
         )
 
@@ -85,16 +85,16 @@ class Gateway:
         job = self.engine.job
         self._interval = job.longest_interval()
         running = [node for node in self._nodes.values() if not node.finished]
-        heard = [node for node in running if now_s - node.heard_s < _SILENT_AFTER_S]
+        alive = [node for node in running if now_s - node.last_seen_s < _SILENT_AFTER_S]
         has_everyone = not running and len(job.ranks) >= job.world_size
         # Silence alone ends nothing: all the nodes may be cut off, and come back.
-        if has_everyone or (self._last_finish_s and not heard and now_s - self._last_finish_s > GRACE_S):
+        if has_everyone or (self._last_finish_s and not alive and now_s - self._last_finish_s > GRACE_S):
             return self.finish(now_s)
         return self.engine.tick(now_s, up_to=min((node.settled_step for node in running), default=None))
 
-    def has_told_everyone(self, now_s: float) -> bool:
+    def has_notified_all_nodes(self, now_s: float) -> bool:
         waiting = (node for node in self._nodes.values() if not node.has_last_verdict)
-        return self.is_finished and all(now_s - node.heard_s > _SILENT_AFTER_S for node in waiting)
+        return self.is_finished and all(now_s - node.last_seen_s > _SILENT_AFTER_S for node in waiting)
 
     def finish(self, now_s: float) -> list[Finding]:
         was_finished, self.is_finished = self.is_finished, True
@@ -123,10 +123,10 @@ class Gateway:
         from_ranks = [(batch.source, record) for batch in batches for record in batch.records]
         return [*from_ranks, *((digest.source, record) for record in (*reports, *digest.findings))]
 
-    def _choose_speaker(self, replicas: Replicas, node: _Node, now_s: float) -> None:
-        speaker = self._speakers.get(replicas)
-        if speaker is None or now_s - speaker.heard_s > _SILENT_AFTER_S:
-            if speaker:
-                speaker.speaks_for.discard(replicas)
-            self._speakers[replicas] = node
-            node.speaks_for.add(replicas)
+    def _elect_exporter(self, replicas: Replicas, node: _Node, now_s: float) -> None:
+        exporter = self._exporters.get(replicas)
+        if exporter is None or now_s - exporter.last_seen_s > _SILENT_AFTER_S:
+            if exporter:
+                exporter.exported_groups.discard(replicas)
+            self._exporters[replicas] = node
+            node.exported_groups.add(replicas)

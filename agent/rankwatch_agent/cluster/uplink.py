@@ -51,7 +51,7 @@ class Digester:
         self._findings: dict[str, Finding] = {}
         self._unsent_findings: list[Finding] = []
         # What a gateway that has just started must be told.
-        self._standing: dict[tuple[Source, type[Record]], Record] = {}
+        self._sticky: dict[tuple[Source, type[Record]], Record] = {}
 
     def observe(self, source: Source, record: Record) -> None:
         if isinstance(record, ReplicaReport):
@@ -61,8 +61,8 @@ class Digester:
                 # A straggler's late input shows in when its forward pass began.
                 first = next((at for at, phase in enumerate(record.phases, 1) if phase[0] == FORWARD), 0)
                 record = msgspec.structs.replace(record, phases=record.phases[:first], logged={})
-            elif _stands(record):
-                self._standing[source, type(record)] = record
+            elif _is_sticky(record):
+                self._sticky[source, type(record)] = record
             self._records[source].append(record)
 
     def report(self, finding: Finding) -> None:
@@ -88,7 +88,7 @@ class Digester:
         return digest
 
     def introduction(self) -> Digest:
-        batches = [pack(Batch(source, [record])) for (source, _), record in self._standing.copy().items()]
+        batches = [pack(Batch(source, [record])) for (source, _), record in self._sticky.copy().items()]
         return Digest(self._source, self._sender, 0, batches=batches, findings=list(self._findings.values()))
 
     def _vote(self, report: ReplicaReport) -> None:
@@ -104,16 +104,16 @@ class Uplink:
     def __init__(self, source: Source, counters: Counters, wake: Callable[[], None]) -> None:
         self.digester = Digester(source)
         # The latest reply.
-        self.heard = DigestReply("")
+        self.last_reply = DigestReply("")
         self._counters = counters
         self._wake = wake
         self._url: str | None = None
         self._outbox: deque[Digest] = deque()
         self._replies: deque[DigestReply] = deque()
         self._lock = threading.Lock()
-        self._has_mail = threading.Event()
+        self._has_work = threading.Event()
         self._closed = threading.Event()
-        self._heard_s = time.monotonic()
+        self._last_seen_s = time.monotonic()
         self._sent_s = self._hurry_until_s = -math.inf
         self._known_gateway = self._revision = ""
         self._is_starting = self._is_failing = False
@@ -121,12 +121,12 @@ class Uplink:
 
     def connect(self, url: str, token: str | None, is_starting: bool = False) -> None:
         """`is_starting`: the gateway is the job's own, and may not be listening yet."""
-        self._url, self._heard_s, self._is_starting = url, time.monotonic(), is_starting
-        threading.Thread(target=self._talk, args=(Link(url, token),), name="uplink", daemon=True).start()
+        self._url, self._last_seen_s, self._is_starting = url, time.monotonic(), is_starting
+        threading.Thread(target=self._send_loop, args=(Link(url, token),), name="uplink", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
-        self._has_mail.set()
+        self._has_work.set()
 
     @property
     def knows_gateway(self) -> bool:
@@ -134,15 +134,15 @@ class Uplink:
 
     @property
     def is_lost(self) -> bool:
-        return time.monotonic() - self._heard_s > LOST_AFTER_S
+        return time.monotonic() - self._last_seen_s > LOST_AFTER_S
 
     @property
     def is_down(self) -> bool:
         """For a node whose ranks are gone, which has no reason to wait for a gateway to come back."""
         return not self.knows_gateway or self.is_lost or (self._is_failing and not self._is_starting)
 
-    def speaks_for(self, replicas: Replicas) -> bool:
-        return replicas in self.heard.speaks_for or self.is_lost
+    def exports_group(self, replicas: Replicas) -> bool:
+        return replicas in self.last_reply.speaks_for or self.is_lost
 
     def hurry(self) -> None:
         self._hurry_until_s = time.monotonic() + _PERIOD_S
@@ -165,16 +165,16 @@ class Uplink:
                     DROPPED, len(self._outbox[1].batches) + len(self._outbox[1].votes), "gateway"
                 )
                 del self._outbox[1]
-        self._has_mail.set()
+        self._has_work.set()
 
     def take_replies(self) -> Iterator[DigestReply]:
         while self._replies:
-            self.heard = self._replies.popleft()
-            yield self.heard
+            self.last_reply = self._replies.popleft()
+            yield self.last_reply
 
-    def _talk(self, link: Link) -> None:
-        while self._has_mail.wait() and not self._closed.is_set():
-            self._has_mail.clear()
+    def _send_loop(self, link: Link) -> None:
+        while self._has_work.wait() and not self._closed.is_set():
+            self._has_work.clear()
             try:
                 while self._outbox and not self._closed.is_set():
                     self._deliver_oldest(link)
@@ -184,7 +184,7 @@ class Uplink:
                     message = "the gateway at %s does not answer (%s), so this node's ranks are judged alone"
                     _log.warning(message, self._url, error)
                 self._closed.wait(_PERIOD_S / 4)
-                self._has_mail.set()
+                self._has_work.set()
 
     def _deliver_oldest(self, link: Link) -> None:
         if not self._known_gateway:
@@ -206,14 +206,14 @@ class Uplink:
         if response.status != 200:
             raise Unreachable(f"HTTP {response.status}{'; check RANKWATCH_TOKEN' * (response.status == 401)}")
         reply = msgspec.msgpack.decode(response.body, type=DigestReply)
-        self._revision, self._heard_s = reply.findings_revision, time.monotonic()
+        self._revision, self._last_seen_s = reply.findings_revision, time.monotonic()
         self._is_starting = self._is_failing = False
         self._replies.append(reply)
         self._wake()
         return reply
 
 
-def _stands(record: Record) -> bool:
+def _is_sticky(record: Record) -> bool:
     """It stays true until the next of its type, where others are about one step or one moment."""
     is_passing = isinstance(record, RankResumed) or hasattr(record, "step") or hasattr(record, "time_ns")
     return isinstance(record, RankExit | RankEnd) or not is_passing

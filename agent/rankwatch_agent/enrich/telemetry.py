@@ -107,11 +107,11 @@ class Telemetry:
             one.time_ns = self._counts_ns
         self._send_readings(None, readings)
 
-    def send_tensors(self, speaks_for: Callable[[Replicas], bool], last: bool) -> None:
+    def send_tensors(self, exports_group: Callable[[Replicas], bool], last: bool) -> None:
         period_s = METRICS_PERIOD_S if self._tensors.has_news else _UNCHANGED_TENSORS_PERIOD_S
         if last or time.monotonic() - self._tensors_s >= period_s:
             self._tensors_s = time.monotonic()
-            for rank, readings in self._tensors.readings(time.time_ns(), speaks_for).items():
+            for rank, readings in self._tensors.readings(time.time_ns(), exports_group).items():
                 self._send_readings(rank, readings)
 
     def send_watched(self, last: bool) -> None:

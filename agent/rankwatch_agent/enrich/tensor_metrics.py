@@ -36,7 +36,7 @@ class TensorMetrics:
         # (rank, label) -> the tables of the latest step.
         self._tables: dict[tuple[int | None, str], list[TensorTable]] = {}
         self._admitted: set[_Subject] = set()
-        self._speakers: dict[Replicas, int | None] = {}
+        self._exporters: dict[Replicas, int | None] = {}
         self._suspects: set[tuple[int | None, str]] = set()
 
     def observe(self, rank: int | None, table: TensorTable) -> None:
@@ -50,12 +50,12 @@ class TensorMetrics:
             self._suspects.update((rank, finding.tensor) for rank in finding.ranks or (None,))
 
     def readings(
-        self, time_ns: int, speaks_for: Callable[[Replicas], bool]
+        self, time_ns: int, exports_group: Callable[[Replicas], bool]
     ) -> dict[int | None, list[Reading]]:
-        """By rank. `speaks_for` says whether this node is the one that exports a replica group."""
+        """By rank. `exports_group` says whether this node is the one that exports a replica group."""
         found: dict[int | None, list[Reading]] = defaultdict(list)
         self.has_news, self.omitted_series = False, 0
-        rows = dict(self._rows(speaks_for))
+        rows = dict(self._rows(exports_group))
         for subject in sorted(rows, key=_spread_over_the_model):
             tensor, table, row = rows[subject]
             if (subject.rank, tensor.name) not in self._suspects and not self._admit(subject):
@@ -74,7 +74,7 @@ class TensorMetrics:
         return found
 
     def _rows(
-        self, speaks_for: Callable[[Replicas], bool]
+        self, exports_group: Callable[[Replicas], bool]
     ) -> Iterator[tuple[_Subject, tuple[TensorInfo, TensorTable, int]]]:
         for rank, label in sorted(self._tables, key=lambda key: key[0] or 0):
             for table in self._tables[rank, label]:
@@ -83,8 +83,8 @@ class TensorMetrics:
                     if tensor and (
                         not tensor.replicas
                         or (
-                            speaks_for(tensor.replicas)
-                            and self._speakers.setdefault(tensor.replicas, rank) == rank
+                            exports_group(tensor.replicas)
+                            and self._exporters.setdefault(tensor.replicas, rank) == rank
                         )
                         or (rank, tensor.name) in self._suspects
                     ):

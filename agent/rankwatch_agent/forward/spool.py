@@ -12,7 +12,7 @@ from rankwatch_agent.forward.lane import Backlog
 from rankwatch_agent.otlp.counters import Counters
 from rankwatch_agent.store.cap import DELIVERED, SizeCap
 from rankwatch_agent.store.cursors import Cursors
-from rankwatch_agent.store.presence import Beacon
+from rankwatch_agent.store.presence import PresenceWriter
 from rankwatch_agent.store.writer import Store, StoreUnwritable, Write
 
 # While the disk is full, this many of the agent's own batches and requests wait. Findings all do.
@@ -33,11 +33,11 @@ class Spool:
         self.received = Write()
         self.own = Write()
         self._failed_s = -math.inf
-        self._beacon = Beacon(self.store.path)
+        self._presence = PresenceWriter(self.store.path)
         self._cap = SizeCap(self.store, cap_bytes)
         self._forwarder = forwarder
         self._counters = counters
-        self._beacon.show(self.phase)
+        self._presence.show(self.phase)
         forwarder.add(self.backlog)
 
     @property
@@ -55,14 +55,14 @@ class Spool:
             else:
                 self.own, self._failed_s = Write(), -math.inf
                 self._keep_to_cap()
-        self._beacon.show(self.phase)
+        self._presence.show(self.phase)
 
     def close(self, has_successor: bool = False) -> None:
         """`has_successor`: another agent has taken over the files."""
         self._forwarder.remove(self.backlog)
         self.store.close(tidy=not has_successor)
         if not has_successor:
-            self._beacon.show("done")
+            self._presence.show("done")
 
     def _note_failure(self, error: StoreUnwritable) -> None:
         self._failed_s = time.monotonic()

@@ -69,7 +69,7 @@ class Attempt:
         )
         self.uplink = Uplink(source, services.counters, services.wake) if has_gateway else None
         self.gateway: Gateway | None = None
-        self.heard_s = time.monotonic()
+        self.last_seen_s = time.monotonic()
         # The findings up to this step are in the ledger. Any thread may read it.
         self.verdict_step = -1
         self.environment: dict[str, Attribute] = {}
@@ -100,7 +100,7 @@ class Attempt:
 
     def receive(self, batch: Batch, packed: bytes) -> None:
         """A batch that was refused for a full disk comes again: it is stored then, but judged only once."""
-        self.heard_s = time.monotonic()
+        self.last_seen_s = time.monotonic()
         self.spool.received.batches.append((batch, packed))
         if batch.sender:
             if batch.sequence <= self._sequences.get(batch.sender, 0):
@@ -118,7 +118,7 @@ class Attempt:
         return FindingsReply(self.ledger.findings, self.ledger.take_unprinted())
 
     def take_digest(self, digest: Digest) -> DigestReply:
-        self.heard_s = time.monotonic()
+        self.last_seen_s = time.monotonic()
         if self.gateway is None:
             self.gateway = Gateway(self._services.settings, self.source.attempt, self.ledger.findings)
         reply = self.gateway.take(digest, time.time())
@@ -192,11 +192,11 @@ class Attempt:
             self.engine.provisional.discard(reply.settled_step, reply.finished, time.time())
             for finding_id in reply.to_print:
                 self.ledger.announce(finding_id)
-        self._interval = max(self._interval, uplink.heard.interval)
+        self._interval = max(self._interval, uplink.last_reply.interval)
         if uplink.is_lost or self._is_whole_job:
             self._fall_back(uplink.is_lost)
         else:
-            self.verdict_step = min(self.verdict_step, uplink.heard.settled_step)
+            self.verdict_step = min(self.verdict_step, uplink.last_reply.settled_step)
 
     @property
     def _is_whole_job(self) -> bool:
@@ -213,16 +213,16 @@ class Attempt:
 
     def _has_last_verdict(self) -> bool:
         waited_s, uplink = time.monotonic() - self._stage_s, self.uplink
-        if self.gateway and not self.gateway.has_told_everyone(time.time()):
+        if self.gateway and not self.gateway.has_notified_all_nodes(time.time()):
             return waited_s > 2 * _LAST_VERDICT_S
-        return not uplink or uplink.heard.finished or uplink.is_down or waited_s > _LAST_VERDICT_S
+        return not uplink or uplink.last_reply.finished or uplink.is_down or waited_s > _LAST_VERDICT_S
 
     def _conclude(self) -> None:
         if self.gateway:
             self._enter(self.gateway.finish(time.time()), own=True)
         if self.uplink:
             self.uplink.close()
-            if not self.uplink.heard.finished:
+            if not self.uplink.last_reply.finished:
                 self._fall_back(self.uplink.is_down)
         self.telemetry.send_finding_traces()
         self._send_metrics(last=True)
@@ -269,11 +269,11 @@ class Attempt:
 
     def _send_metrics(self, last: bool) -> None:
         uplink, job = self.uplink, self.engine.job
-        alone = not uplink or self._is_whole_job or (last and not uplink.heard.gateway)
+        alone = not uplink or self._is_whole_job or (last and not uplink.last_reply.gateway)
         # Until a step is settled some ranks' tables are missing, and the others would take all the series.
         if last or self.verdict_step >= min(job.first_step.values(), default=2**63):
             self.telemetry.send_tensors(
-                lambda group: alone or bool(uplink and uplink.speaks_for(group)), last
+                lambda group: alone or bool(uplink and uplink.exports_group(group)), last
             )
         self.telemetry.send_watched(last)
         if job.ranks or self.gateway:

@@ -28,7 +28,7 @@ class Housekeeping:
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._tended_s = 0.0
+        self._last_tick_s = 0.0
         # Stores of runs that are over, with data that a destination still waits for.
         self._leftovers: list[Backlog] = []
         pattern = f"[!.]*/{glob.escape(agent.name)}.*{STORE_SUFFIX}"
@@ -42,13 +42,13 @@ class Housekeeping:
                 except CommandError as error:
                     _log.warning("%s", error)
 
-    def tend(self) -> None:
-        if time.monotonic() - self._tended_s < _PERIOD_S:
+    def tick(self) -> None:
+        if time.monotonic() - self._last_tick_s < _PERIOD_S:
             return
-        self._tended_s = time.monotonic()
+        self._last_tick_s = time.monotonic()
         agent = self._agent
         for key, attempt in list(agent.attempts.items()):
-            silent_s = time.monotonic() - attempt.heard_s
+            silent_s = time.monotonic() - attempt.last_seen_s
             if attempt.is_running and _is_over(attempt, silent_s):
                 attempt.ranks_are_gone()
             elif attempt.is_judged and silent_s > (2 * _SILENCE_S if attempt.spool.own else _LINGER_S):
@@ -59,7 +59,7 @@ class Housekeeping:
             if not (agent.forwarder.holds(oldest) and agent.forwarder.queued(oldest)):
                 agent.forwarder.remove(self._leftovers.pop(0))
 
-    def wind_up(self) -> bool:
+    def shut_down(self) -> bool:
         """For an agent that stops. True once the runs that are over have their verdicts.
 
         The others are left open: the next agent of this name takes them up from their stores.

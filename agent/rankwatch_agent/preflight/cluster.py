@@ -31,7 +31,7 @@ class StoreAddress:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """This process's place among those that a launcher started."""
 
     host: str
@@ -43,7 +43,7 @@ class Seat:
     launcher_has_store: bool = False
 
 
-def find_seat(environ: Mapping[str, str]) -> Seat:
+def find_placement(environ: Mapping[str, str]) -> Placement:
     def number(name: str, default: int) -> int:
         value = environ.get(name, "").strip() or str(default)
         if not value.isdecimal():
@@ -60,14 +60,14 @@ def find_seat(environ: Mapping[str, str]) -> Seat:
     if counted_in in environ and placed.node_rank is not None:
         node, nodes, local_rank = placed.node_rank, number(counted_in, 1), placed.local_rank or 0
     if nodes <= 1:
-        return Seat(host, leads_node=local_rank == 0)
+        return Placement(host, leads_node=local_rank == 0)
     first_host = environ.get("MASTER_ADDR") or _first_host(environ.get("SLURM_STEP_NODELIST", ""))
     if not first_host:
         raise CommandError("set MASTER_ADDR to the first node's address")
     prefix = f"rankwatch/preflight/{placed.restarts}"
     store = StoreAddress(first_host, number("MASTER_PORT", _DEFAULT_PORT), prefix)
     launcher_has_store = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return Seat(host, node, nodes, local_rank == 0, store, launcher_has_store)
+    return Placement(host, node, nodes, local_rank == 0, store, launcher_has_store)
 
 
 def _first_host(node_list: str) -> str:
@@ -78,13 +78,13 @@ def _first_host(node_list: str) -> str:
 class Cluster:
     """Node 0 decides and the others follow, so that all act on one view of who answered."""
 
-    def __init__(self, seat: Seat, worker: Worker) -> None:
-        self.seat = seat
+    def __init__(self, placement: Placement, worker: Worker) -> None:
+        self.placement = placement
         self._worker = worker
-        self._present = list(range(seat.nodes))
+        self._present = list(range(placement.nodes))
         self._turn = 0
-        if seat.store and seat.node == 0 and not seat.launcher_has_store:
-            worker.leave_running(Call("store.host", {"address": seat.store}))
+        if placement.store and placement.node == 0 and not placement.launcher_has_store:
+            worker.leave_running(Call("store.host", {"address": placement.store}))
 
     def agree(
         self,
@@ -95,10 +95,10 @@ class Cluster:
         timeout_s: float,
     ) -> Decision:
         """`decide` runs on node 0, with the offers that came in time. A node that is late is out for good."""
-        if not self.seat.store:
+        if not self.placement.store:
             return decide({0: offer})
         self._turn += 1
-        if self.seat.node == 0:
+        if self.placement.node == 0:
             offers = {
                 node: msgspec.msgpack.decode(body, type=offer_type) for node, body in self._gather(timeout_s)
             }
@@ -108,7 +108,7 @@ class Cluster:
                 {f"{self._turn}": msgspec.msgpack.encode((self._present, decision))}, [], _MARGIN_S
             )
             return decision
-        put = {f"{self._turn}/{self.seat.node}": msgspec.msgpack.encode(offer)}
+        put = {f"{self._turn}/{self.placement.node}": msgspec.msgpack.encode(offer)}
         # Node 0 may first use up its own time, and then wait as long for another node.
         answers = self._exchange(put, [f"{self._turn}"], 2 * timeout_s + _MARGIN_S)
         if not answers:
@@ -116,26 +116,26 @@ class Cluster:
         present, decision = msgspec.msgpack.decode(
             answers[f"{self._turn}"], type=tuple[list[int], decision_type]
         )
-        if self.seat.node not in present:
+        if self.placement.node not in present:
             raise CommandError("the other nodes went on without this one, which was too late")
         return decision
 
     def leave(self) -> None:
         """The store goes with node 0, which therefore waits until the others have read the last decision."""
-        if not self.seat.store:
+        if not self.placement.store:
             return
         self._turn += 1
-        if self.seat.node == 0:
+        if self.placement.node == 0:
             self._gather(_MARGIN_S)
         else:
-            self._exchange({f"{self._turn}/{self.seat.node}": b"done"}, [], _MARGIN_S)
+            self._exchange({f"{self._turn}/{self.placement.node}": b"done"}, [], _MARGIN_S)
 
     def _gather(self, timeout_s: float) -> list[tuple[int, bytes]]:
         nodes = {f"{self._turn}/{node}": node for node in self._present[1:]}
         return [(nodes[key], body) for key, body in self._exchange({}, list(nodes), timeout_s).items()]
 
     def _exchange(self, put: dict[str, bytes], get: list[str], timeout_s: float) -> dict[str, bytes]:
-        store = self.seat.store
+        store = self.placement.store
         assert store
         call = Call("store.exchange", {"address": store, "put": put, "get": get, "timeout_s": timeout_s})
         (outcome,) = self._worker.run([call], timeout_s + _MARGIN_S)

@@ -35,7 +35,7 @@ class Pairing:
         if len(nodes) == 3 and self._rounds <= 3:
             # Two pairs of three nodes share a node, so they would be equally slow if it were the culprit.
             return [list(itertools.combinations(nodes, 2))[self._rounds - 1]]
-        undecided = [node for node in nodes if not self._cleared(node) and not self._convicted(node)]
+        undecided = [node for node in nodes if not self._cleared(node) and not self._is_faulty(node)]
         undecided.sort(key=lambda node: len(self._met[node]))
         witnesses = {node for node in nodes if self._cleared(node)}
         unpaired = set(undecided)
@@ -88,6 +88,6 @@ class Pairing:
     def _cleared(self, node: int) -> bool:
         return any(check.status == "pass" for _, check in self._met[node])
 
-    def _convicted(self, node: int) -> bool:
+    def _is_faulty(self, node: int) -> bool:
         met = self._met[node]
         return len(met) >= 2 and any(self._cleared(partner) for partner, _ in met)

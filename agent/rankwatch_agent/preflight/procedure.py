@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rankwatch_agent.preflight import pairing
-from rankwatch_agent.preflight.cluster import Cluster, Seat
+from rankwatch_agent.preflight.cluster import Cluster, Placement
 from rankwatch_agent.preflight.history import History
 from rankwatch_agent.preflight.local import STAGES, LocalChecks, as_check, whole_node, worst
 from rankwatch_agent.preflight.pairing import Pair, Pairing
@@ -40,20 +40,20 @@ class _Node(msgspec.Struct):
 Announce = Callable[[Report], None]
 
 
-def run_preflight(seat: Seat, options: Options, own: Announce, whole: Announce) -> Report:
+def run_preflight(placement: Placement, options: Options, own: Announce, whole: Announce) -> Report:
     """`own` is given this node's checks, and on node 0 `whole` is given everyone's. Both come before any
     node returns, since a launcher may end all nodes once one has exited with a failure.
 
     The result has the verdict and the failed checks.
     """
     with Worker() as worker:
-        return _Procedure(Cluster(seat, worker), worker, options).run(own, whole)
+        return _Procedure(Cluster(placement, worker), worker, options).run(own, whole)
 
 
 class _Procedure:
     def __init__(self, cluster: Cluster, worker: Worker, options: Options) -> None:
         self._cluster = cluster
-        self._seat = cluster.seat
+        self._placement = cluster.placement
         self._worker = worker
         self._options = options
         self._nodes: dict[int, _Node] = {}
@@ -62,9 +62,9 @@ class _Procedure:
         (found,) = self._worker.run(
             [Call("checks.devices", {"cpu_only": self._options.cpu_only})], self._options.timeout_s
         )
-        me = _Node(self._seat.host, found.value or [])
+        me = _Node(self._placement.host, found.value or [])
         self._nodes = self._cluster.agree(me, _Node, _named, dict[int, _Node], self._options.timeout_s)
-        name = self._nodes[self._seat.node].name
+        name = self._nodes[self._placement.node].name
         history = History(self._options.history_dir, name)
         checks = [as_check("devices", found)] if found.fault else []
         checks += self._check_node(me.devices, history)
@@ -103,7 +103,7 @@ class _Procedure:
         return list(latest.values())
 
     def _check_pairs(self) -> list[Check]:
-        if self._seat.nodes == 1:
+        if self._placement.nodes == 1:
             return []
         plan = Pairing(
             {index: node.name for index, node in self._nodes.items() if node.devices}, self._options.baseline
@@ -127,20 +127,20 @@ class _Procedure:
             )
             if not pairs:
                 break
-            mine = next((pair for pair in pairs if self._seat.node in pair), None)
+            mine = next((pair for pair in pairs if self._placement.node in pair), None)
             result = self._all_reduce(mine, turn) if mine else None
             timeout_s = 2 * self._options.timeout_s
-        return [verdicts[self._seat.node]]
+        return [verdicts[self._placement.node]]
 
     def _all_reduce(self, pair: Pair, turn: int) -> Check:
-        assert self._seat.store
+        assert self._placement.store
         places = [(node, device) for node in pair for device in self._nodes[node].devices]
-        meeting = self._seat.store.under(f"pair/{turn}/{pair[0]}")
+        meeting = self._placement.store.under(f"pair/{turn}/{pair[0]}")
         shared = {"size": len(places), "meeting": meeting, "timeout_s": self._options.timeout_s}
         calls = [
             Call("checks.all_reduce", {"device": device.name, "rank": rank, **shared})
             for rank, (node, device) in enumerate(places)
-            if node == self._seat.node
+            if node == self._placement.node
         ]
         outcomes = self._worker.run(calls, self._options.timeout_s)
         check = worst([as_check(pairing.ALL_REDUCE, outcome) for outcome in outcomes])
@@ -148,7 +148,7 @@ class _Procedure:
 
     def _conclude(self, own: Report, announce: Announce) -> Report:
         def failures(offers: dict[int, list[Check]]) -> Report:
-            nodes = range(self._seat.nodes)
+            nodes = range(self._placement.nodes)
             checks = [check for index in nodes for check in offers.get(index) or [self._absence(index)]]
             whole = report_of(checks, own.time_ns)
             announce(whole)

@@ -42,7 +42,7 @@ def run_service(settings: Settings, destinations: list[Destination], name: str) 
         except StoreUnwritable as error:
             raise CommandError(f"cannot write {error}") from error
         housekeeping = Housekeeping(agent)
-        pipeline = Pipeline(agent, housekeeping.tend)
+        pipeline = Pipeline(agent, housekeeping.tick)
         pipeline.start()
         try:
             asyncio.run(_serve(pipeline, housekeeping, terminal))
@@ -86,7 +86,7 @@ async def _serve(pipeline: Pipeline, housekeeping: Housekeeping, terminal: Termi
         await stop.wait()
     deadline_s = time.monotonic() + _LAST_VERDICTS_S
     while time.monotonic() < deadline_s and not await asyncio.wrap_future(
-        pipeline.call(housekeeping.wind_up)
+        pipeline.call(housekeeping.shut_down)
     ):
         await asyncio.sleep(0.02)
 

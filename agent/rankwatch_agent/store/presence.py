@@ -17,7 +17,7 @@ BEAT_S = 1.0
 _SILENCE_S = 30.0
 
 
-class Beacon:
+class PresenceWriter:
     """The writing end."""
 
     def __init__(self, store_path: Path) -> None:

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from rankwatch_agent.errors import CommandError
-from rankwatch_agent.preflight.cluster import find_seat
+from rankwatch_agent.preflight.cluster import find_placement
 from rankwatch_agent.preflight.history import KEPT_REPORTS, History, read_baseline
 from rankwatch_agent.preflight.local import LocalChecks
 from rankwatch_agent.preflight.pairing import ALL_REDUCE, Pairing
@@ -145,6 +145,6 @@ SRUN = {
     ],
 )
 def test_a_process_finds_its_node(variables, expected):
-    seat = find_seat({name: str(value) for name, value in variables.items()})
+    seat = find_placement({name: str(value) for name, value in variables.items()})
 
     assert (seat.node, seat.nodes, seat.leads_node, seat.store and seat.store.host) == expected

@@ -16,7 +16,7 @@ from rankwatch_agent.forward.lane import Backlog, Lane
 from rankwatch_agent.otlp.counters import Counters
 from rankwatch_agent.store import cap
 from rankwatch_agent.store.cursors import Cursors
-from rankwatch_agent.store.presence import Beacon
+from rankwatch_agent.store.presence import PresenceWriter
 from rankwatch_agent.store.run_folder import Run, open_run
 from rankwatch_agent.store.synthetic import write_run
 from rankwatch_agent.store.tables import FindingRow
@@ -106,7 +106,7 @@ def test_a_finding_that_is_damaged_on_disk_is_an_error_and_not_a_clean_run(tmp_p
 
 def test_a_follower_gets_every_record_once_while_the_agent_writes(tmp_path, keep):
     store, names = keep(Store(tmp_path, "node.0")), [f"{number:x>3000}" for number in range(300)]
-    Beacon(store.path).show("watching")
+    PresenceWriter(store.path).show("watching")
     writer = threading.Thread(target=lambda: [store.commit(events(name)) for name in names])
     follower, seen = Run(tmp_path).follow(Event), []
 

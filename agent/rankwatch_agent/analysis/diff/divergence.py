@@ -40,11 +40,11 @@ class _Sign(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     first: str
     step: int
     ranks: list[int]
-    # The first tensor seen to differ. Where only a loss shows the parting, that is at a later step.
+    # The first tensor seen to differ. Where only a loss shows the divergence, that is at a later step.
     tensor: str | None
     tensor_step: int | None
     # The last step before it whose weights were compared, and equal.
@@ -63,13 +63,15 @@ class Overlap(NamedTuple):
     with_batch: int
 
 
-def find_parting(a: History, b: History) -> Parting | None:
-    found = [(_parting_of(rank, a[rank], b[rank])) for rank in sorted(a.keys() & b.keys())]
-    partings = [each for each in found if each]
-    if not partings:
+def find_divergence(a: History, b: History) -> Divergence | None:
+    found = [(_divergence_of(rank, a[rank], b[rank])) for rank in sorted(a.keys() & b.keys())]
+    divergences = [each for each in found if each]
+    if not divergences:
         return None
-    earliest, first = min(partings, key=lambda each: each[0])
-    return replace(first, ranks=[parting.ranks[0] for moment, parting in partings if moment == earliest])
+    earliest, first = min(divergences, key=lambda each: each[0])
+    return replace(
+        first, ranks=[divergence.ranks[0] for moment, divergence in divergences if moment == earliest]
+    )
 
 
 def overlap(a: History, b: History) -> Overlap:
@@ -84,9 +86,9 @@ def overlap(a: History, b: History) -> Overlap:
     return max(map(count, a.keys() & b.keys()), default=Overlap(0, 0, 0))
 
 
-def _parting_of(
+def _divergence_of(
     rank: int, a: dict[int, StepHistory], b: dict[int, StepHistory]
-) -> tuple[tuple[int, int], Parting] | None:
+) -> tuple[tuple[int, int], Divergence] | None:
     steps = sorted(a.keys() & b.keys())
     signs = (sign for step in steps for sign in sorted(_signs(step, a, b), key=lambda each: each.moment))
     computed = next(signs, None)
@@ -106,7 +108,7 @@ def _parting_of(
         texts.append("this step's batch was not fingerprinted, so data is not ruled out")
     weighed = [step for step in steps if _WEIGHTS_KEY in a[step].tables and _WEIGHTS_KEY in b[step].tables]
     change = lead.change
-    return (lead.step, lead.moment), Parting(
+    return (lead.step, lead.moment), Divergence(
         first=first,
         step=lead.step,
         ranks=[rank],

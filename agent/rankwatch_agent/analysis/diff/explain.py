@@ -15,9 +15,9 @@ from rankwatch_agent.analysis.diff.divergence import (
     DATA,
     INITIAL_WEIGHTS,
     RANDOM_STATE,
+    Divergence,
     Overlap,
-    Parting,
-    find_parting,
+    find_divergence,
     overlap,
 )
 from rankwatch_agent.analysis.diff.history import read_history
@@ -62,10 +62,10 @@ class Side:
 class Explanation:
     a: str
     b: str
-    # The likeliest cause first. For two runs that part, one of them is the parting itself.
+    # The likeliest cause first. For two runs that part, one of them is the divergence itself.
     differences: list[Difference]
     noise: list[Difference]
-    parting: Parting | None = None
+    parting: Divergence | None = None  # Named as its key in the JSON output.
     compared: Overlap | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -90,7 +90,7 @@ def explain(a: Side, b: Side) -> Explanation:
     if not (a.run and b.run):
         return result
     history_a, history_b = read_history(a.run), read_history(b.run)
-    result.parting, result.compared = find_parting(history_a, history_b), overlap(history_a, history_b)
+    result.parting, result.compared = find_divergence(history_a, history_b), overlap(history_a, history_b)
     if not result.compared.steps:
         result.notes.append("the runs have no step in common, so their numbers were not compared")
     if result.parting:
@@ -140,49 +140,49 @@ def _prior(difference: Difference) -> tuple[int, bool, bool, str]:
 
 
 def _ranked(
-    settings: list[Difference], parting: Parting, corruption: tuple[str, Finding] | None
+    settings: list[Difference], divergence: Divergence, corruption: tuple[str, Finding] | None
 ) -> list[Difference]:
-    name, detail = parting.first, _WORDING[parting.first]
-    topics = _EXPLAINED_BY[parting.first]
+    name, detail = divergence.first, _WORDING[divergence.first]
+    topics = _EXPLAINED_BY[divergence.first]
     # No setting changes one bit of one weight and nothing else.
-    if len(parting.bits) == 1:
+    if len(divergence.bits) == 1:
         name, topics = FLIPPED_BIT, ()
-        detail = f"one flipped bit, in {parting.tensor}"
+        detail = f"one flipped bit, in {divergence.tensor}"
     elif corruption:
         side, finding = corruption
         name, topics = finding.kind, ()
         detail = f"the {finding.kind} finding in {side}: {finding.message}"
 
     def fit(each: Difference) -> int:
-        topic = words.DATA if parting.first == DATA and "batch_size" in each.name else each.topic
+        topic = words.DATA if divergence.first == DATA and "batch_size" in each.name else each.topic
         return topics.index(topic) if topic in topics else len(topics)
 
     causes = sorted((each for each in settings if fit(each) < len(topics)), key=fit)
-    measured = Difference(name, MEASURED, None, None, [], parting.ranks, detail)
+    measured = Difference(name, MEASURED, None, None, [], divergence.ranks, detail)
     return [*causes, measured, *(each for each in settings if fit(each) == len(topics))]
 
 
-def _corruption(parting: Parting, a: Run, b: Run) -> tuple[str, Finding] | None:
+def _corruption(divergence: Divergence, a: Run, b: Run) -> tuple[str, Finding] | None:
     """A finding that dates from when the runs parted."""
-    if parting.first != ARITHMETIC:
+    if divergence.first != ARITHMETIC:
         return None
     found = (
         (side, finding)
         for side, run in (("A", a), ("B", b))
         for finding in run.findings()
         if finding.kind in _CORRUPTION and finding.severity == "critical" and finding.step is not None
-        if finding.step >= (parting.last_equal_step or 0)
-        if (finding.evidence.get("last_agreed_step", finding.step) or 0) <= parting.step
+        if finding.step >= (divergence.last_equal_step or 0)
+        if (finding.evidence.get("last_agreed_step", finding.step) or 0) <= divergence.step
         if not finding.evidence.get("from_start")
     )
     return next(found, None)
 
 
-def _seed_hint(parting: Parting, a: Side, b: Side) -> list[str]:
+def _seed_hint(divergence: Divergence, a: Side, b: Side) -> list[str]:
     seeds = [
         each.get(sections.FLAGS, {}).get("seed") for side in (a, b) for each in side.environments.values()
     ]
-    if parting.first != ARITHMETIC and sections.UNSEEDED in seeds:
+    if divergence.first != ARITHMETIC and sections.UNSEEDED in seeds:
         return ["torch's generator was not seeded; call torch.manual_seed to make runs repeat"]
     return []
 

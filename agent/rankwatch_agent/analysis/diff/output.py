@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from rankwatch_agent.analysis.diff.divergence import Parting
+from rankwatch_agent.analysis.diff.divergence import Divergence
 from rankwatch_agent.analysis.diff.explain import MEASURED, Explanation
 from rankwatch_agent.detect.config.settings import Difference
 from rankwatch_agent.detect.config.values import shown
@@ -33,7 +33,7 @@ def print_explanation(console: Console, result: Explanation, everything: bool) -
         "bold",
     )
     if result.parting:
-        say(_parting_line(result.parting))
+        say(_divergence_line(result.parting))
     elif result.compared and result.compared.steps:
         steps, tensors, batches = result.compared
         say(
@@ -63,15 +63,15 @@ def _phrase(cause: Difference) -> str:
     return f"{cause.name} is {a} in A and {b} in B"
 
 
-def _parting_line(parting: Parting) -> str:
+def _divergence_line(divergence: Divergence) -> str:
     equal = (
         ""
-        if parting.last_equal_step is None
-        else f" All weights were equal entering step {parting.last_equal_step}."
+        if divergence.last_equal_step is None
+        else f" All weights were equal entering step {divergence.last_equal_step}."
     )
     return (
-        f"The runs part at step {parting.step} on {_ranks(parting.ranks)}; "
-        f"{parting.first.replace('_', ' ')} went first: {parting.detail}.{equal}"
+        f"The runs part at step {divergence.step} on {_ranks(divergence.ranks)}; "
+        f"{divergence.first.replace('_', ' ')} went first: {divergence.detail}.{equal}"
     )
 
 
@@ -102,8 +102,8 @@ def check_spreadsheet_name(path: Path) -> None:
 
 
 def write_spreadsheet(path: Path, result: Explanation, everything: bool) -> None:
-    parting = _parting_line(result.parting) if result.parting else ""
-    rows = [_HEADER, *(_cells(each, parting) for each in result.differences + result.noise * everything)]
+    divergence = _divergence_line(result.parting) if result.parting else ""
+    rows = [_HEADER, *(_cells(each, divergence) for each in result.differences + result.noise * everything)]
     if path.suffix.lower() == ".xlsx":
         _write_xlsx(path, rows)
         return
@@ -112,7 +112,7 @@ def write_spreadsheet(path: Path, result: Explanation, everything: bool) -> None
         csv.writer(file).writerows(map(keep_as_text, row) for row in rows)
 
 
-def _cells(each: Difference, parting: str) -> tuple[str, ...]:
+def _cells(each: Difference, divergence: str) -> tuple[str, ...]:
     values = ("", "") if each.topic == MEASURED else (each.a, each.b)
     cells = (
         each.name,
@@ -120,7 +120,7 @@ def _cells(each: Difference, parting: str) -> tuple[str, ...]:
         each.topic,
         ", ".join(each.where),
         " ".join(map(str, each.ranks)),
-        f"{each.detail}. {parting}" if each.topic == MEASURED else "",
+        f"{each.detail}. {divergence}" if each.topic == MEASURED else "",
     )
     return tuple(map(shown, cells))
 

@@ -10,7 +10,7 @@ from rankwatch.schema.records import RankInfo
 _MAX_RANKS = 2048
 
 
-class Seat(NamedTuple):
+class RankPlacement(NamedTuple):
     rank: int | None
     # The gravest finding that names it: "critical", "warning" or "".
     severity: str
@@ -19,7 +19,7 @@ class Seat(NamedTuple):
 
 class Topology(NamedTuple):
     axes: dict[str, int]
-    hosts: dict[str, list[Seat]]
+    hosts: dict[str, list[RankPlacement]]
     hosts_left_out: int
 
 
@@ -37,7 +37,7 @@ def topology(ranks: Mapping[int | None, RankInfo], findings: list[Finding]) -> T
             info.device,
             f"pid {info.pid}",
         ]
-        hosts[info.host].append(Seat(rank, named.get(rank, ""), ", ".join(filter(None, facts))))
+        hosts[info.host].append(RankPlacement(rank, named.get(rank, ""), ", ".join(filter(None, facts))))
 
     kept, seats = set(), 0
     for host in sorted(hosts, key=lambda host: not any(seat.severity for seat in hosts[host])):

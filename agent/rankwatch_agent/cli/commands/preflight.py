@@ -44,7 +44,7 @@ def command(
     """
     import msgspec
 
-    from rankwatch_agent.preflight.cluster import find_seat
+    from rankwatch_agent.preflight.cluster import find_placement
     from rankwatch_agent.preflight.export import canaries, export, preflight_destinations
     from rankwatch_agent.preflight.history import read_baseline
     from rankwatch_agent.preflight.procedure import Options, run_preflight
@@ -56,8 +56,8 @@ def command(
         raise CommandError(f"--seconds: expected a number from 0 to {_MAX_S}")
     if timeout is not None and not seconds < timeout <= 2 * _MAX_S:
         raise CommandError(f"--timeout: expected a number above --seconds ({seconds:g}), up to {2 * _MAX_S}")
-    seat = find_seat(os.environ)
-    if not seat.leads_node:
+    placement = find_placement(os.environ)
+    if not placement.leads_node:
         return
     options = Options(
         stress_s=seconds,
@@ -68,7 +68,7 @@ def command(
     )
     # A wrong path or address should not come to light only after the tests.
     destinations = preflight_destinations(settings)
-    if exclude_file and seat.node == 0:
+    if exclude_file and placement.node == 0:
         exclude_file.open("a").close()
     options.history_dir.mkdir(parents=True, exist_ok=True)
 
@@ -87,7 +87,7 @@ def command(
         for finding in canaries(whole):
             print(finding.line(), file=sys.stderr)
 
-    report = run_preflight(seat, options, send, show)
-    if seat.node != 0 and report.verdict != "pass":
+    report = run_preflight(placement, options, send, show)
+    if placement.node != 0 and report.verdict != "pass":
         console(stderr=True).print(verdict_line(report))
     raise typer.Exit(0 if report.verdict == "pass" else 1)

@@ -12,7 +12,7 @@ from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
 from rankwatch_agent.detect.liveness.failure import Failure
 from rankwatch_agent.detect.liveness.hang import Hang
-from rankwatch_agent.detect.liveness.roll import Roll
+from rankwatch_agent.detect.liveness.rank_states import RankStates
 
 # A verdict looks at every rank, so it is not given on every tick.
 _PERIOD_S = 0.25
@@ -25,13 +25,13 @@ class Liveness(Detector):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._roll = Roll(job)
-        self._hang = Hang(self._roll)
-        self._failure = Failure(self._roll)
+        self._states = RankStates(job)
+        self._hang = Hang(self._states)
+        self._failure = Failure(self._states)
         self._now_s = 0.0
 
     def observe(self, source: Source, record: Any) -> tuple[()]:
-        self._roll.observe(source, record)
+        self._states.observe(source, record)
         if isinstance(record, StepRecord):
             self._hang.note_step(source.rank, record.step)
         return ()
@@ -40,9 +40,9 @@ class Liveness(Detector):
         if abs(now_s - self._now_s) < _PERIOD_S + _PERIOD_S_PER_RANK * self.job.world_size:
             return
         self._now_s = now_s
-        self._roll.tick(now_s)
+        self._states.tick(now_s)
         yield from filter(None, (self._failure.judge(now_s, self._hang.is_open), self._hang.judge(now_s)))
 
     def finish(self) -> Iterator[Finding]:
-        self._roll.tick(self._now_s)
+        self._states.tick(self._now_s)
         yield from filter(None, [self._failure.judge(math.inf, self._hang.is_open)])

@@ -9,13 +9,13 @@ import msgspec
 from rankwatch.schema.findings import Finding, Severity
 from rankwatch.schema.liveness import RankEnd
 from rankwatch_agent.detect.job import known
-from rankwatch_agent.detect.liveness.roll import (
+from rankwatch_agent.detect.liveness.rank_states import (
     MISMATCH_ADVICE,
     Rank,
-    Roll,
+    RankStates,
     grouped,
     in_order,
-    odd_ones,
+    outliers,
     source_line,
     step_and_phase,
 )
@@ -36,21 +36,21 @@ _LOST_PEER = re.compile(
 
 
 class Failure:
-    def __init__(self, roll: Roll) -> None:
-        self._roll = roll
+    def __init__(self, states: RankStates) -> None:
+        self._states = states
         self._due_s: float | None = None
         self._judged: set[Rank] = set()
         self._survived_at_step = -math.inf
 
     def judge(self, now_s: float, after_hang: bool) -> Finding | None:
         """With `now_s` infinite, nothing more will be heard."""
-        roll = self._roll
-        self._judged &= roll.ended.keys()
-        if len(roll.ended) == len(self._judged):
+        states = self._states
+        self._judged &= states.ended.keys()
+        if len(states.ended) == len(self._judged):
             return None
         ends = {
             rank: end
-            for rank, end in roll.ended.items()
+            for rank, end in states.ended.items()
             if rank not in self._judged and end.step > self._survived_at_step and not end.is_clean
         }
         causes = {rank: end for rank, end in ends.items() if _is_cause(end)}
@@ -59,7 +59,7 @@ class Failure:
             self._due_s = min(due_s, self._due_s or due_s)
             if now_s < self._due_s:
                 return None
-        self._judged, self._due_s = set(roll.ended), None
+        self._judged, self._due_s = set(states.ended), None
         if not ends:
             return None
         self._survived_at_step = max(end.step for end in ends.values()) + _SURVIVED_STEPS
@@ -70,23 +70,23 @@ class Failure:
         if not causes:
             return self._without_cause(ends)
         # Gloo aborts the rank that receives more than it expects, which is not the rank that went astray.
-        on_cpu = not any(info.device.startswith("cuda") for info in roll.job.ranks.values())
+        on_cpu = not any(info.device.startswith("cuda") for info in states.job.ranks.values())
         gloo_aborted = on_cpu and all(
             end.detail == "SIGABRT" and end.in_native_thread for end in causes.values()
         )
-        return (self._astray(ends) if gloo_aborted else None) or self._first_of(causes, ends)
+        return (self._mismatch(ends) if gloo_aborted else None) or self._first_of(causes, ends)
 
-    def _astray(self, ends: dict[Rank, RankEnd]) -> Finding | None:
+    def _mismatch(self, ends: dict[Rank, RankEnd]) -> Finding | None:
         """The ranks that ended on another line than most."""
         placed = {rank: end for rank, end in ends.items() if end.stack}
         groups = grouped(placed, lambda end: source_line(end.stack))
         if len(groups) < 2:
             return None
-        suspects = odd_ones(groups)
+        suspects = outliers(groups)
         odd, usual = placed[suspects[0]], placed[groups[0][0]]
         what = (
             f"step {odd.step}, was{source_line(odd.stack)} when a collective failed, and"
-            f" {self._roll.describe(groups[0])}{source_line(usual.stack)}"
+            f" {self._states.describe(groups[0])}{source_line(usual.stack)}"
         )
         evidence = {"cause": "mismatch", "detail": odd.detail, "stack": [str(frame) for frame in odd.stack]}
         return self._finding(in_order(suspects), odd.step, "critical", what, MISMATCH_ADVICE, ends, evidence)
@@ -112,22 +112,22 @@ class Failure:
 
     def _without_cause(self, ends: dict[Rank, RankEnd]) -> Finding:
         """The ranks either lost a peer or were told to end."""
-        roll = self._roll
+        states = self._states
         lost_peer = {rank: end for rank, end in ends.items() if end.cause == "exception"}
         terminated = {rank: end for rank, end in ends.items() if rank not in lost_peer}
         first = min(ends.values(), key=_order)
-        left = roll.gone() - ends.keys()
+        left = states.gone() - ends.keys()
         # A launcher ends the other ranks when one exits with an error, and a scheduler ends them all.
         if _is_terminated(first) and not left:
             return self._first_of(terminated, ends)
-        running = roll.heard_s.keys() - roll.gone()
+        running = states.last_seen_s.keys() - states.gone()
         if left:
             suspects, what = left, "exited while the others were still training"
             advice = "Check that every rank gets the same number of batches, and look at its last output."
-        elif suspects := roll.never_heard() or running or set(terminated):
+        elif suspects := states.never_seen() or running or set(terminated):
             what, advice = "did not answer its peers", "Look at its last output, and at its node."
         else:
-            return self._astray(ends) or self._first_of(lost_peer, ends)
+            return self._mismatch(ends) or self._first_of(lost_peer, ends)
         evidence = {"cause": "inferred", "detail": first.detail}
         what = f"step {first.step}, {what}"
         return self._finding(in_order(suspects), first.step, "warning", what, advice, ends, evidence)
@@ -143,13 +143,13 @@ class Failure:
         evidence: Mapping[str, object],
     ) -> Finding:
         followers = in_order(ends.keys() - set(suspects))
-        followed = f" R{self._roll.describe(followers)[1:]} then failed too." if followers else ""
+        followed = f" R{self._states.describe(followers)[1:]} then failed too." if followers else ""
         return Finding(
             kind="rank_failure",
             severity=severity,
             step=step,
             ranks=known(*suspects),
-            message=f"{self._roll.describe(suspects)}, {what.rstrip('.')}.{followed} {advice}".strip(),
+            message=f"{self._states.describe(suspects)}, {what.rstrip('.')}.{followed} {advice}".strip(),
             evidence={**evidence, "followed_by": known(*followers)},
         )
 

@@ -11,13 +11,13 @@ from rankwatch.schema.checkpoints import LOAD, SAVE
 from rankwatch.schema.findings import Finding, Severity
 from rankwatch.schema.liveness import EVALUATION, Collective, RankPause
 from rankwatch_agent.detect.job import known
-from rankwatch_agent.detect.liveness.roll import (
+from rankwatch_agent.detect.liveness.rank_states import (
     MISMATCH_ADVICE,
     Rank,
-    Roll,
+    RankStates,
     grouped,
     in_order,
-    odd_ones,
+    outliers,
     source_line,
     step_and_phase,
 )
@@ -50,8 +50,8 @@ class _Verdict(NamedTuple):
 
 
 class Hang:
-    def __init__(self, roll: Roll) -> None:
-        self._roll = roll
+    def __init__(self, states: RankStates) -> None:
+        self._states = states
         # Rank -> the step on which it hung, while the hang lasts.
         self._reported: dict[Rank, int] = {}
 
@@ -65,22 +65,26 @@ class Hang:
             self._reported = {}
 
     def judge(self, now_s: float) -> Finding | None:
-        roll = self._roll
-        if self._reported or not roll.paused:
+        states = self._states
+        if self._reported or not states.paused:
             return None
-        limit_s = max(pause.limit_s for pause in roll.paused.values())
-        unheard = {rank for rank, heard_s in roll.heard_s.items() if now_s - heard_s > limit_s + _LATE_S}
+        limit_s = max(pause.limit_s for pause in states.paused.values())
+        silent = {
+            rank
+            for rank, last_seen_s in states.last_seen_s.items()
+            if now_s - last_seen_s > limit_s + _LATE_S
+        }
         # A pause whose reports ended early is of a node that has gone.
         paused = {
             rank: pause
-            for rank, pause in roll.paused.items()
-            if pause.idle_s >= limit_s or rank not in unheard
+            for rank, pause in states.paused.items()
+            if pause.idle_s >= limit_s or rank not in silent
         }
-        others = roll.heard_s.keys() - paused.keys() - roll.gone()
-        lost, stepping = others & unheard, others - unheard
+        others = states.last_seen_s.keys() - paused.keys() - states.gone()
+        lost, stepping = others & silent, others - silent
         idle_s = min((pause.idle_s for pause in paused.values()), default=0.0)
         # A rank that has not said a word yet may be about to.
-        if idle_s < limit_s + (_LATE_S if roll.never_heard() else 0):
+        if idle_s < limit_s + (_LATE_S if states.never_seen() else 0):
             return None
         if idle_s < self._patience_s(paused, limit_s, bool(stepping)):
             return None
@@ -101,8 +105,8 @@ class Hang:
         between_steps = len(awaited) == len(pauses) and all(
             pause.phase in ("", EVALUATION) for pause in pauses
         )
-        told_so = self._roll.job.world_size == 1 and not any(pause.limit_is_auto for pause in pauses)
-        if others_step or (between_steps and not told_so and not any(is_stopped)):
+        has_set_limit = self._states.job.world_size == 1 and not any(pause.limit_is_auto for pause in pauses)
+        if others_step or (between_steps and not has_set_limit and not any(is_stopped)):
             patience_s = max(patience_s, UNCLEAR_PATIENCE * limit_s)
         timeouts = [
             pause.collective_timeout_s for pause in pauses if _waits(pause) and pause.collective_timeout_s
@@ -112,7 +116,7 @@ class Hang:
     def _verdict(
         self, paused: dict[Rank, RankPause], lost: set[Rank], others_step: bool, idle_s: float
     ) -> _Verdict | None:
-        roll = self._roll
+        states = self._states
         waiting = {rank for rank, pause in paused.items() if _waits(pause)}
         if stopped := [rank for rank, pause in paused.items() if pause.state == "stopped"]:
             what = (
@@ -121,10 +125,10 @@ class Hang:
             return _Verdict(stopped, "critical", what, "Send it SIGCONT, or restart the job.")
         if awaited := paused.keys() - waiting:
             groups = grouped({rank: paused[rank] for rank in awaited}, _position)
-            return _stuck(odd_ones(groups), paused, waiting, idle_s)
+            return _stuck(outliers(groups), paused, waiting, idle_s)
         if others_step:
             return None
-        if gone := roll.gone():
+        if gone := states.gone():
             # A rank that has died is reported as such, and the hang becomes its symptom.
             what = f", has ended, and others have waited for it for {idle_s:.0f} s"
             return _Verdict(
@@ -134,7 +138,7 @@ class Hang:
             what = f", has not been heard from for {idle_s:.0f} s, nor has its agent"
             return _Verdict(list(lost), "warning", what, "Check that the node and its network are up.")
         groups = grouped(paused, _position)
-        if len(groups) == 1 and (unwatched := roll.never_heard()):
+        if len(groups) == 1 and (unwatched := states.never_seen()):
             what = f", never reported here, and the watched ranks have waited for {idle_s:.0f} s"
             return _Verdict(
                 list(unwatched),
@@ -148,11 +152,11 @@ class Hang:
         suspects = in_order(verdict.suspects)
         groups = grouped(paused, lambda pause: (_position(pause), pause.step, pause.phase, pause.state))
         peers = grouped({rank: pause for rank, pause in paused.items() if rank not in suspects}, _position)
-        sentences = [f"{self._roll.describe(suspects)}{verdict.what}."]
+        sentences = [f"{self._states.describe(suspects)}{verdict.what}."]
         for ranks in peers[:2]:
             pause, is_one = paused[ranks[0]], len(ranks) == 1
             verb = ("waits" if is_one else "wait") if _waits(pause) else "stands" if is_one else "stand"
-            who = self._roll.describe(ranks)
+            who = self._states.describe(ranks)
             where = f"{_collective(pause)}{source_line(pause.stack)}"
             sentences.append(f"R{who[1:]} {verb} in {step_and_phase(pause.step, pause.phase)}{where}.")
         step = paused.get(suspects[0], paused[groups[0][0]]).step
@@ -197,7 +201,7 @@ def _stuck(
 
 def _deadlock(paused: dict[Rank, RankPause], groups: list[list[Rank]], idle_s: float) -> _Verdict:
     """Every rank waits in a collective."""
-    suspects = _out_of_step(paused) or odd_ones(groups)
+    suspects = _out_of_step(paused) or outliers(groups)
     pause = paused[suspects[0]]
     what = f"{_place(pause)}, has waited for {idle_s:.0f} s{_collective(pause)}{source_line(pause.stack)}"
     if len(groups) == 1 and len(suspects) == len(paused):
@@ -216,7 +220,7 @@ def _out_of_step(paused: dict[Rank, RankPause]) -> list[Rank]:
     suspects: set[Rank] = set()
     for places in members.values():
         if len(places) > 1 and not all(place.finished for place in places):
-            suspects.update(odd_ones(sorted(places.values(), key=len, reverse=True)))
+            suspects.update(outliers(sorted(places.values(), key=len, reverse=True)))
     return list(suspects)
 
 

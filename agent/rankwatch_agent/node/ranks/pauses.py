@@ -60,7 +60,7 @@ class Pauses:
         self._progress_ns, self._steps = page.words[PROGRESS_NS], page.words[STEPS_DONE]
         self._progress_s = self._step_s = min(self._progress_ns / 1e9 - time.time(), 0.0)
         self._recent: deque[tuple[float, float]] = deque()
-        self._inquiry: _Inquiry | None = None
+        self._samples: _PauseSamples | None = None
         self._reported_s: float | None = None
 
     def poll(self, elapsed_s: float) -> Iterator[RankPause | RankResumed]:
@@ -86,8 +86,8 @@ class Pauses:
             state="moving",
         )
         if pause.idle_s >= limit_s / 4:
-            self._inquiry = self._inquiry or _Inquiry(page, self._header.pid)
-            report = self._inquiry.advance(pause)
+            self._samples = self._samples or _PauseSamples(page, self._header.pid)
+            report = self._samples.advance(pause)
         else:
             # Ranks that wait for this one must be known to wait for a rank that is at work.
             report = pause if self._clock_s - (self._reported_s or self._step_s) >= limit_s / 2 else None
@@ -104,14 +104,14 @@ class Pauses:
                 self._recent.append((self._clock_s, length_s))
             while self._recent and self._clock_s - self._recent[0][0] > _RECENT_S:
                 self._recent.popleft()
-            is_over, self._inquiry = self._inquiry is not None, None
+            is_over, self._samples = self._samples is not None, None
             self._progress_ns, self._progress_s = progress_ns, self._clock_s
         if steps != self._steps:
             is_over, self._steps, self._step_s = True, steps, self._clock_s
         return is_over
 
 
-class _Inquiry:
+class _PauseSamples:
     """The looks at a rank during one pause. Times are seconds into the pause."""
 
     def __init__(self, page: Page, pid: int) -> None:

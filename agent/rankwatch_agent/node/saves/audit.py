@@ -62,7 +62,7 @@ class Auditor:
         else:
             verdict = "valid" if report.verdict == "valid" or memory.covers_all_unguarded() else "unverified"
             if transfer.is_save and report.ok:
-                note = self._vouch_for(transfer, examination, report, memory)
+                note = self._record_and_seal(transfer, examination, report, memory)
         # What memory shows comes first, since it can name the element.
         found = [*memory.faults, *map(_as_reported, faults)]
         return replace(
@@ -105,7 +105,7 @@ class Auditor:
             return any(part.error for part in transfer.parts.values())
         return self.leads or options.selects(fault.problem.file or "")
 
-    def _vouch_for(
+    def _record_and_seal(
         self, transfer: Transfer, examination: Examination, report: Report, memory: MemoryCheck
     ) -> str:
         survey = examination.survey

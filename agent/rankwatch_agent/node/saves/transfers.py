@@ -41,7 +41,7 @@ class Transfer:
     shared_storage: bool = False
     # By rank and by that rank's number for it.
     parts: dict[tuple[int | None, int], Part] = field(default_factory=dict)
-    heard_s: float = 0.0
+    last_seen_s: float = 0.0
 
     @property
     def is_save(self) -> bool:

@@ -76,7 +76,7 @@ class Checkpoints(Watcher):
         if isinstance(record, RankInfo):
             self._ranks[source.rank] = record
         elif transfer := self._inbox.add(source.rank, record):
-            transfer.heard_s = time.monotonic()
+            transfer.last_seen_s = time.monotonic()
             self._suspicions.pop(transfer, None)
 
     def poll(self) -> Iterable[tuple[Source, Record]]:
@@ -124,7 +124,7 @@ class Checkpoints(Watcher):
         is_alone = transfer.is_save and not transfer.collective
         has_all = transfer.is_save and len(transfer.ranks) >= self._world_size
         return transfer.has_ended and (
-            is_alone or has_all or time.monotonic() - transfer.heard_s >= _GATHER_S
+            is_alone or has_all or time.monotonic() - transfer.last_seen_s >= _GATHER_S
         )
 
     def _patience_s(self, transfer: Transfer, checked: CheckpointChecked, last: bool) -> float:

@@ -56,7 +56,7 @@ class Gpus(Watcher):
         self._gpus: list[_Gpu] = []
         self._events: Any = None
         self._pids: dict[int, Source] = {}
-        self._told: dict[Source, str] = {}
+        self._reported_uuids: dict[Source, str] = {}
         self._ranks: dict[str, Source] = {}
         self._xid_totals: Counter[str] = Counter()
         self._first: list[tuple[Source, Record]] = []
@@ -74,7 +74,7 @@ class Gpus(Watcher):
 
     def observe(self, source: Source, record: RankInfo | RankGpu) -> None:
         if isinstance(record, RankGpu):
-            self._told[source] = record.uuid
+            self._reported_uuids[source] = record.uuid
         else:
             self._pids[record.pid] = source
         # Errors count as new from the first reading on, so that one is not put off until the next poll.
@@ -104,9 +104,9 @@ class Gpus(Watcher):
         untied = [gpu for gpu in self._gpus if gpu.uuid not in self._ranks]
         for gpu in untied:
             for process in gpu.ask(nvml.nvmlDeviceGetComputeRunningProcesses_v3) or ():
-                if (source := self._pids.get(process.pid)) and source not in self._told:
+                if (source := self._pids.get(process.pid)) and source not in self._reported_uuids:
                     self._ranks.setdefault(gpu.uuid, source)
-        self._ranks.update({uuid: source for source, uuid in self._told.items()})
+        self._ranks.update({uuid: source for source, uuid in self._reported_uuids.items()})
         return [gpu for gpu in untied if gpu.uuid in self._ranks]
 
     def _new_xids(self) -> dict[int | None, list[int]]:

@@ -23,7 +23,7 @@ from rankwatch_agent.pipeline.agent import Agent
 from rankwatch_agent.pipeline.terminal import Terminal, log_to
 from rankwatch_agent.pipeline.worker import Pipeline
 from rankwatch_agent.receive.listening import listen
-from rankwatch_agent.serve.sidecar.node_folder import MeetingPlace
+from rankwatch_agent.serve.sidecar.node_folder import NodeFolder
 
 _POLL_S = 0.2
 # Whoever reads the job's output to its end waits this long at most for a slow check, or for other nodes.
@@ -37,23 +37,23 @@ _log = logging.getLogger(__name__)
 def live(folder: str) -> None:
     # What was imported stays for good, so the collector need not look at it again.
     gc.freeze()
-    place, terminal = MeetingPlace(Path(folder)), Terminal(belongs_to_job=True)
+    node_folder, terminal = NodeFolder(Path(folder)), Terminal(belongs_to_job=True)
     log_to(terminal)
-    if order := place.take_order():
-        place.sweep_others()
-        while _Sidecar(place, order, load_settings(), terminal).run():
+    if order := node_folder.take_order():
+        node_folder.remove_stale_folders()
+        while _Sidecar(node_folder, order, load_settings(), terminal).run():
             pass
     terminal.flush()
 
 
 class _Sidecar:
     def __init__(
-        self, place: MeetingPlace, order: SidecarOrder, settings: Settings, terminal: Terminal
+        self, node_folder: NodeFolder, order: SidecarOrder, settings: Settings, terminal: Terminal
     ) -> None:
         destinations, problems = configured_destinations(settings)
         for problem in problems:
             _log.warning("%s; nothing is forwarded there", problem)
-        self._place, self._settings, self._terminal = place, settings, terminal
+        self._node_folder, self._settings, self._terminal = node_folder, settings, terminal
         self._agent = Agent(settings, destinations, terminal, order.source.node)
         self._attempt = self._agent.serve_only(
             replace(order.source, rank=None),
@@ -66,17 +66,17 @@ class _Sidecar:
 
     def run(self) -> bool:
         """True when more ranks have come, and need an agent."""
-        signal.signal(signal.SIGTERM, self._hurry)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
         self._pipeline.start()
         ranks_are_gone = asyncio.run(self._serve())
         self._pipeline.stop()
-        more_ranks = ranks_are_gone and not self._place.remove()
+        more_ranks = ranks_are_gone and not self._node_folder.remove()
         if ranks_are_gone and not more_ranks:
             self._drain()
         self._agent.close(has_successor=ranks_are_gone and self._has_successor())
         return more_ranks
 
-    def _hurry(self, *_: object) -> None:
+    def _on_sigterm(self, *_: object) -> None:
         self._deadline_s = min(self._deadline_s, time.monotonic() + _TERMINATION_S)
 
     async def _serve(self) -> bool:
@@ -84,16 +84,16 @@ class _Sidecar:
         async with contextlib.AsyncExitStack() as servers:
             async with contextlib.AsyncExitStack() as for_ranks:
                 # A short job may be over by now, and then the HTTP server need not even be imported.
-                if self._place.has_ranks():
+                if self._node_folder.has_ranks():
                     await self._listen_for_ranks(for_ranks)
-                while self._place.has_ranks():
+                while self._node_folder.has_ranks():
                     if time.monotonic() > self._deadline_s:
                         return False
-                    await self._meet_gateway(servers)
-                    await self._pick_up()
+                    await self._connect_to_gateway(servers)
+                    await self._ingest_leftovers()
                     await asyncio.sleep(_POLL_S)
-            await self._meet_gateway(servers)
-            if refused := await self._pick_up():
+            await self._connect_to_gateway(servers)
+            if refused := await self._ingest_leftovers():
                 _log.warning("the ranks' last %d requests are judged, but could not be stored", len(refused))
             for path in refused:
                 path.unlink()
@@ -103,7 +103,9 @@ class _Sidecar:
     async def _listen_for_ranks(self, servers: contextlib.AsyncExitStack) -> None:
         from rankwatch_agent.receive import http_server
 
-        await servers.enter_async_context(http_server.serving(self._pipeline, None, self._place.socket_path))
+        await servers.enter_async_context(
+            http_server.serving(self._pipeline, None, self._node_folder.socket_path)
+        )
         try:
             await listen(
                 self._pipeline, self._pipeline.agent.settings, self._pipeline.agent.destinations, servers
@@ -111,9 +113,9 @@ class _Sidecar:
         except CommandError as error:
             _log.warning("%s", error)
 
-    async def _meet_gateway(self, servers: contextlib.AsyncExitStack) -> None:
+    async def _connect_to_gateway(self, servers: contextlib.AsyncExitStack) -> None:
         uplink = self._attempt.uplink
-        if not uplink or self._gateway or not (address := self._place.gateway()):
+        if not uplink or self._gateway or not (address := self._node_folder.gateway()):
             return
         self._gateway, token = address, address.token or self._settings[TOKEN]
         if address.is_here:
@@ -127,9 +129,9 @@ class _Sidecar:
             await servers.enter_async_context(http_server.serving(self._pipeline, token, listener, True))
         uplink.connect(address.url, token, is_starting=True)
 
-    async def _pick_up(self) -> list[Path]:
+    async def _ingest_leftovers(self) -> list[Path]:
         """Takes in what ranks have left behind, and returns what the store has no room for."""
-        left = self._place.left_behind()
+        left = self._node_folder.leftover_requests()
         stored = [asyncio.wrap_future(self._pipeline.export(kind, path.read_bytes())) for kind, path in left]
         for (_, path), outcome in zip(
             left, await asyncio.gather(*stored, return_exceptions=True), strict=True
@@ -157,4 +159,4 @@ class _Sidecar:
         )
 
     def _has_successor(self) -> bool:
-        return self._place.path.exists()
+        return self._node_folder.path.exists()

@@ -17,7 +17,7 @@ from rankwatch.schema.agent import GatewayAddress, SidecarOrder, Signal
 _ABANDONED_S = 24 * 3600.0
 
 
-class MeetingPlace:
+class NodeFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.socket_path = path / names.SOCKET_FILE
@@ -43,7 +43,7 @@ class MeetingPlace:
             registration.unlink(missing_ok=True)
         return False
 
-    def left_behind(self) -> list[tuple[Signal, Path]]:
+    def leftover_requests(self) -> list[tuple[Signal, Path]]:
         """Each rank's requests in order."""
         paths = sorted(self.path.glob(f"{names.LEFT_PREFIX}*"))
         return [(cast(Signal, path.suffix[1:]), path) for path in paths]
@@ -54,7 +54,7 @@ class MeetingPlace:
         except FileNotFoundError:
             return None
 
-    def sweep_others(self) -> None:
+    def remove_stale_folders(self) -> None:
         """A scheduler kills an agent together with its job, and so its folder stays."""
         for other in self.path.parent.glob("[0-9a-f]" * len(self.path.name)):
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:

@@ -16,13 +16,13 @@ T = TypeVar("T")
 MISMATCH_ADVICE = "The ranks disagree on their collectives: look for a branch that only some of them take."
 
 
-class Roll:
+class RankStates:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.paused: dict[Rank, RankPause] = {}
         self.ended: dict[Rank, RankEnd] = {}
-        self.heard_s: dict[Rank, float] = {}
-        self._just_heard: set[Rank] = set()
+        self.last_seen_s: dict[Rank, float] = {}
+        self._just_seen: set[Rank] = set()
         self._instances: dict[Rank, str] = {}
         self._nodes: dict[Rank, str] = {}
 
@@ -30,7 +30,7 @@ class Roll:
         self, source: Source, record: RankInfo | StepRecord | RankPause | RankResumed | RankEnd | RankExit
     ) -> None:
         rank = source.rank
-        self._just_heard.add(rank)
+        self._just_seen.add(rank)
         if isinstance(record, StepRecord):
             # An agent that replaces a dead one does not report the end of a pause that it never saw.
             if rank in self.paused and record.step >= self.paused[rank].step:
@@ -50,16 +50,16 @@ class Roll:
             self._nodes[rank] = source.node
 
     def tick(self, now_s: float) -> None:
-        self.heard_s.update(dict.fromkeys(self._just_heard, now_s))
-        self._just_heard.clear()
+        self.last_seen_s.update(dict.fromkeys(self._just_seen, now_s))
+        self._just_seen.clear()
 
     def gone(self) -> set[Rank]:
         return self.ended.keys() | self.job.exited
 
-    def never_heard(self) -> set[Rank]:
+    def never_seen(self) -> set[Rank]:
         """Not watched, or dead before their first word."""
-        expected: set[Rank] = set() if None in self.heard_s else {*range(self.job.world_size)}
-        return expected - self.heard_s.keys()
+        expected: set[Rank] = set() if None in self.last_seen_s else {*range(self.job.world_size)}
+        return expected - self.last_seen_s.keys()
 
     def describe(self, ranks: list[Rank]) -> str:
         who = self.job.describe(ranks)
@@ -79,7 +79,7 @@ def grouped(records: Mapping[Rank, T], key: Callable[[T], Hashable]) -> list[lis
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def odd_ones(groups: list[list[Rank]]) -> list[Rank]:
+def outliers(groups: list[list[Rank]]) -> list[Rank]:
     """Those outside the largest group; all, if no group is the largest."""
     has_majority = len(groups) > 1 and len(groups[0]) > len(groups[1])
     return [rank for ranks in reversed(groups[has_majority:]) for rank in ranks]

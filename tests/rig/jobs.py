@@ -1,6 +1,5 @@
 """Real training jobs for tests: one process for each rank, with torchrun's variables."""
 
-import atexit
 import contextlib
 import functools
 import json
@@ -9,10 +8,12 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from rig.warm import AGENT, COMMANDS, COMPILER, SDK, TORCH, Forked, zygote_address
 
 TESTS = Path(__file__).parents[1]
 REPO = TESTS.parent
@@ -45,7 +46,9 @@ def watched_env(folder, **extra):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
+    """A closed connection lingers on it for a minute, so the kernel hands it to nobody else meanwhile."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
         return server.getsockname()[1]
 
 
@@ -58,47 +61,43 @@ def wait_until(condition, what="the condition", timeout_s=120):
     return value
 
 
-def cli(*arguments, env=None, cwd=None):
-    """Run the `rankwatch` command."""
-    command = [BIN / "rankwatch", *map(str, arguments)]
-    return subprocess.run(
-        command, env=env or clean_env(), cwd=cwd, capture_output=True, text=True, timeout=240
-    )
+def _starts_as_usual(env):
+    """False when a variable changes how Python starts or what it imports, which a fork would not show."""
+    usual = clean_env()
+    names = [name for name in {*env, *usual} if name.startswith(("PYTHON", "LC_", "LANG", "LD_"))]
+    return all(env.get(name) == usual.get(name) for name in names)
 
 
-@functools.cache
-def _zygote_address(python=sys.executable, *modules):
-    folder = tempfile.TemporaryDirectory(prefix="rankwatch-rig-")
-    address = f"{folder.name}/zygote"
-    with socket.create_server(address, family=socket.AF_UNIX) as listener:
-        command = [python, Path(__file__).with_name("zygote.py"), str(listener.fileno()), *modules]
-        quiet = subprocess.DEVNULL
-        server = subprocess.Popen(
-            command, env=clean_env(), pass_fds=[listener.fileno()], stdin=quiet, stdout=quiet, stderr=quiet
-        )
-    atexit.register(lambda: (server.kill(), server.wait(), folder.cleanup()))
-    return address
+def cli(*arguments, env=None, cwd=None, cold=False):
+    """Run the `rankwatch` command. It is forked unless it is `cold`, or its variables need a real start."""
+    command, env = [str(BIN / "rankwatch"), *map(str, arguments)], env or clean_env()
+    if cold or not _starts_as_usual(env):
+        return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=240)
+    address = zygote_address(clean_env(), sys.executable, *COMMANDS)
+    request = {"argv": command, "env": env, "cwd": os.path.abspath(cwd or ".")}
+    (out, to_out), (err, to_err) = os.pipe(), os.pipe()
+    with open(to_out, "wb"), open(to_err, "wb"):
+        process = Forked(address, request, to_out, to_err)
+    readers = ThreadPoolExecutor(2)
+    try:
+        stdout, stderr = readers.map(_read_to_end, (out, err), timeout=240)
+    except BaseException:
+        _kill(process)
+        raise
+    finally:
+        readers.shutdown(wait=False)
+    return subprocess.CompletedProcess(command, process.wait(), stdout, stderr)
 
 
-class _ForkedRank:
-    """The part of Popen's interface that a job uses."""
+def _read_to_end(descriptor):
+    with open(descriptor) as pipe:
+        return pipe.read()
 
-    def __init__(self, request, warm):
-        self.returncode = None
-        self._connection = socket.socket(socket.AF_UNIX)
-        self._connection.connect(_zygote_address(*warm))
-        self._connection.sendall(json.dumps(request).encode() + b"\n")
-        self._channel = self._connection.makefile("rb", buffering=0)
-        self.pid = int(self._channel.readline())
 
-    def poll(self):
-        if self.returncode is None:
-            with contextlib.suppress(BlockingIOError):
-                self._connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-                self.returncode = int(self._channel.readline())
-                self._channel.close()
-                self._connection.close()
-        return self.returncode
+def _kill(process):
+    if process.poll() is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)
 
 
 class Job:
@@ -107,10 +106,22 @@ class Job:
     `env` adds variables (None removes one) and `rank_env` does so for single ranks. `nodes` splits the
     ranks over as many pretended nodes. With `python`, ranks start cold in that interpreter. With
     `warm=(python, *modules)`, they are forked from that interpreter with these modules imported too.
+    A forked rank's agent is forked as well, and inherits only its variables, folder and stderr. A test of
+    how the agent is started asks for `cold_agent`.
     """
 
     def __init__(
-        self, folder, script, *args, ranks=1, nodes=1, env=None, rank_env=None, python=None, warm=()
+        self,
+        folder,
+        script,
+        *args,
+        ranks=1,
+        nodes=1,
+        env=None,
+        rank_env=None,
+        python=None,
+        warm=(),
+        cold_agent=False,
     ):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -120,7 +131,10 @@ class Job:
             script.write_text(textwrap.dedent(source))
         self._stderr = self.folder / "stderr.txt"
         self._stderr.touch()
-        self.processes, self._warm = [], warm
+        self.processes, self._cold_agent = [], cold_agent
+        self._python, *modules = warm or [sys.executable]
+        compiles = "torch.compile(" in Path(script).read_text()
+        self._modules = (*TORCH, *modules, *(COMPILER if compiles else ()))
         port, per_node = free_port(), -(-ranks // nodes)
         for rank in range(ranks):
             node = rank // per_node
@@ -134,26 +148,26 @@ class Job:
                 "MASTER_PORT": port,
             }
             variables = {**(launch if ranks > 1 else {}), **(env or {}), **(rank_env or {}).get(rank, {})}
-            self._start([str(script), *map(str, args)], watched_env(self.folder, **variables), rank, python)
+            argv = [str(script), *map(str, args)]
+            self.processes.append(self._start(argv, watched_env(self.folder, **variables), rank, python))
 
     def _start(self, argv, env, rank, python):
         stdout = self.folder / f"stdout-{rank}.txt"
         stdout.write_text("")
-        if python is None:
-            paths = {"cwd": str(self.folder), "stdout": str(stdout), "stderr": str(self._stderr)}
-            self.processes.append(_ForkedRank({"argv": argv, "env": env, **paths}, self._warm))
-            return
         with stdout.open("a") as out, self._stderr.open("a") as err:
-            self.processes.append(
-                subprocess.Popen(
-                    [python, *argv],
-                    env=env,
-                    cwd=self.folder,
-                    stdin=subprocess.DEVNULL,
-                    stdout=out,
-                    stderr=err,
-                )
+            if python is None:
+                return self._fork(argv, env, out, err)
+            return subprocess.Popen(
+                [python, *argv], env=env, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err
             )
+
+    def _fork(self, argv, env, out, err):
+        zygote = functools.partial(zygote_address, clean_env(), self._python)
+        request, modules = {"argv": argv, "env": env, "cwd": str(self.folder)}, self._modules
+        if env.get("RANKWATCH") == "1" and _starts_as_usual(env):
+            modules += SDK
+            request["agents"] = None if self._cold_agent else zygote(*AGENT)
+        return Forked(zygote(*modules), request, out.fileno(), err.fileno())
 
     def __enter__(self):
         return self
@@ -163,9 +177,7 @@ class Job:
 
     def kill(self):
         for process in self.processes:
-            if process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process.pid, signal.SIGKILL)
+            _kill(process)
         wait_until(lambda: None not in self.exit_codes, "the killed ranks to go")
 
     def wait(self, check=True, timeout_s=240):

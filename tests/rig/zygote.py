@@ -1,48 +1,118 @@
-"""A process that has imported torch and forks a rank on request, which saves each rank three seconds.
+"""A process that has imported some modules, and forks on request a process that starts with them.
 
-A forked rank takes the request's variables, runs the `.pth` line that start-up would have run, runs its
-script, and exits. After a script that ended well, and its exit handlers, it leaves without unloading torch,
-which takes longer than most scripts do. RIG_WHOLE_SHUTDOWN=1 asks for the usual shutdown then too.
+A request is a line of JSON that comes with open files. It asks for a script, for a job's agent, or for
+another zygote with one more module. `rig.warm` is the other side.
+
+A forked script takes the request's variables, and runs the `.pth` line that start-up would have run. After a
+script that ended well, and its exit handlers, it leaves without unloading torch, which takes longer than most
+scripts do. RIG_WHOLE_SHUTDOWN=1 asks for the usual shutdown then too.
 """
 
 import atexit
+import contextlib
+import gc
+import importlib
 import json
 import os
+import pkgutil
 import runpy
 import socket
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 
-def serve(listener):
-    """Returns the request in each forked rank, and never in the server."""
-    while True:
-        connection, _ = listener.accept()
-        if os.fork():
+def send(address, request, descriptors):
+    """The connection gives the new process's id, and later its exit status, each on a line."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(address)
+    socket.send_fds(connection, [b"\n"], descriptors)
+    connection.sendall(json.dumps(request).encode() + b"\n")
+    return connection
+
+
+def serve(listener, owner):
+    """Returns a request and its files in each forked process, and never in the server."""
+    # A forked process then neither copies nor, at exit, walks the objects of the imports.
+    gc.freeze()
+    listener.settimeout(1)
+    while os.path.exists(listener.getsockname()) and is_running(owner):
+        with contextlib.suppress(TimeoutError):
+            connection, _ = listener.accept()
+            if not os.fork():
+                listener.close()
+                return fork_and_report(connection)
             connection.close()
-            continue
-        # This child only waits for the rank, to report its exit status.
-        listener.close()
-        with connection, connection.makefile("rw") as channel:
-            request = json.loads(channel.readline())
-            pid = os.fork()
-            if not pid:
-                return request
-            print(pid, file=channel, flush=True)
-            print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), file=channel, flush=True)
-        os._exit(0)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+    os._exit(0)
 
 
-def become_rank(request):
+def is_running(pid):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, 0)
+        return True
+    return False
+
+
+def fork_and_report(connection):
+    _, descriptors, _, _ = socket.recv_fds(connection, 1, 3)
+    with connection, connection.makefile("rb") as channel:
+        request = json.loads(channel.readline())
+        if not (pid := os.fork()):
+            return request, descriptors
+        for descriptor in descriptors:
+            os.close(descriptor)
+        # Whoever asked may not be listening.
+        with contextlib.suppress(OSError):
+            connection.sendall(b"%d\n" % pid)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with contextlib.suppress(OSError):
+            connection.sendall(b"%d\n" % status)
+    os._exit(0)
+
+
+def load(name):
+    """`package.*` stands for the modules directly inside the package."""
+    module = importlib.import_module(name.removesuffix(".*"))
+    for inner in pkgutil.iter_modules(module.__path__, name[:-1]) if name.endswith(".*") else ():
+        importlib.import_module(inner.name)
+
+
+def become(request, descriptors):
+    gc.enable()
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])
-    for descriptor, path in enumerate((os.devnull, request["stdout"], request["stderr"])):
-        opened = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND if descriptor else os.O_RDONLY)
-        os.dup2(opened, descriptor)
-        os.close(opened)
+    for standard, descriptor in enumerate(descriptors):
+        os.dup2(descriptor, standard)
+        os.close(descriptor)
     sys.argv = request["argv"]
-    sys.path[:0] = [str(Path(sys.argv[0]).parent), *request["env"].get("PYTHONPATH", "").split(os.pathsep)]
+    # What was read from the variables on import.
+    time.tzset()
+    tempfile.tempdir = None
+    if guard := sys.modules.get("rankwatch.safety.guard"):
+        guard.set_strict(os.environ.get("RANKWATCH_STRICT") == "1")
+
+
+def fork_agents(address):
+    """Has the zygote at `address` start this rank's agent, with the rank's own command and variables."""
+    from rankwatch.export import sidecar
+
+    def spawn(command, environment):
+        _, option, code, *arguments = command
+        request = {"code": code, "argv": [option, *arguments], "env": environment, "cwd": os.getcwd()}
+        with open(os.devnull, "r+b") as null:
+            send(address, request, [null.fileno(), null.fileno(), 2]).close()
+
+    assert callable(sidecar._spawn_detached)
+    sidecar._spawn_detached = spawn
+
+
+def run_script():
+    sys.path[:0] = [str(Path(sys.argv[0]).parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     ended_well = []
     # Registered first, so it runs last.
     atexit.register(lambda: ended_well and leave())
@@ -58,19 +128,23 @@ def leave():
     os._exit(0)
 
 
-if __name__ == "__main__":
-    import gc
-    import importlib
-    import tempfile
-
-    import torch._dynamo
-    import torch.distributed  # noqa: F401
-
+def main(listener, owner):
     sys.path.pop(0)
-    for module in sys.argv[2:]:
-        importlib.import_module(module)
-    # A rank then neither copies nor, at exit, walks the objects of torch's import.
-    gc.freeze()
-    request = serve(socket.socket(fileno=int(sys.argv[1])))
-    tempfile.tempdir = None
-    become_rank(request)
+    gc.disable()
+    request, descriptors = serve(socket.socket(fileno=listener), owner)
+    while "module" in request:
+        # A process that needs the module meets the error again, and shows it where the test looks.
+        with contextlib.suppress(Exception):
+            load(request["module"])
+        request, descriptors = serve(socket.socket(fileno=descriptors[0]), owner)
+    become(request, descriptors)
+    if request.get("agents"):
+        fork_agents(request["agents"])
+    if "code" in request:
+        exec(request["code"], {})
+    else:
+        run_script()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -46,7 +46,7 @@ def printed(job):
 
 
 def test_an_agent_that_is_killed_is_replaced_and_no_step_is_lost(tmp_path):
-    with Job(tmp_path, GATED, "wait", ranks=2, env=EVERY_STEP) as job:
+    with Job(tmp_path, GATED, "wait", ranks=2, env=EVERY_STEP, cold_agent=True) as job:
         first = agent_pid(job)
         wait_until(
             lambda: len(list(open_run(job.runs, wait=False).records(StepRecord))) >= 18, "the first steps"

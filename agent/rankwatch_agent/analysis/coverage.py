@@ -1,11 +1,11 @@
 """What a run's ranks checked and what they left out, gathered over all ranks and attempts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rankwatch.schema.agent import AgentGaps
 from rankwatch.schema.records import STEPS_SEEN, Coverage, RankExit, RankInfo
+from rankwatch_agent.detect.job import in_order
 from rankwatch_agent.store.run_folder import Run
 
 _Rank = int | None
@@ -79,16 +79,12 @@ def run_coverage(run: Run) -> RunCoverage:
 
     steps = max(counts.pop(STEPS_SEEN, Counter()).values(), default=0)
     return RunCoverage(
-        ranks=_in_order(ranks),
+        ranks=in_order(ranks),
         attempts=len({attempt for attempt, _ in world_sizes}),
         steps=steps,
         checks=[
-            Check(name, min(by.values()), max(by.values()), tensors[name], _in_order(by))
+            Check(name, min(by.values()), max(by.values()), tensors[name], in_order(by))
             for name, by in counts.items()
         ],
-        gaps=[Gap(what, why, _in_order(on)) for (what, why), on in gaps.items()],
+        gaps=[Gap(what, why, in_order(on)) for (what, why), on in gaps.items()],
     )
-
-
-def _in_order(ranks: Iterable[_Rank]) -> list[_Rank]:
-    return sorted(ranks, key=lambda rank: -1 if rank is None else rank)

@@ -1,15 +1,13 @@
 """A run's verdict and coverage in words, the same in the terminal and in the report."""
 
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from typing import Literal
 
 from rankwatch.schema.findings import Finding
 from rankwatch_agent.analysis.coverage import RunCoverage
+from rankwatch_agent.detect.wording import abridged, format_ranks
 
 _NAMES_PER_GAP = 3
-_MAX_RANGES = 8
 
 
 def counted(count: int, noun: str) -> str:
@@ -46,7 +44,7 @@ def check_rows(coverage: RunCoverage) -> list[tuple[str, str]]:
     rows = []
     for check in coverage.checks:
         fewest = "" if check.fewest == check.most else f"{check.fewest:,} to "
-        where = "" if check.ranks == coverage.ranks else f" on {rank_ranges(check.ranks)}"
+        where = "" if check.ranks == coverage.ranks else f" on {format_ranks(check.ranks, as_ranges=True)}"
         tensors = f", {counted(check.tensors, 'tensor')}" if check.tensors else ""
         rows.append((check.name, f"{fewest}{counted(check.most, 'time')}{where}{tensors}"))
     return rows
@@ -57,23 +55,6 @@ def gap_rows(coverage: RunCoverage) -> list[tuple[str, str]]:
     left_out = defaultdict(list)
     for gap in coverage.gaps:
         everywhere = not gap.ranks or gap.ranks == coverage.ranks
-        left_out["" if everywhere else f" on {rank_ranges(gap.ranks)}", gap.why].append(gap.what)
-    rows = []
-    for (where, why), names in left_out.items():
-        more = f" and {len(names) - _NAMES_PER_GAP} more" if len(names) > _NAMES_PER_GAP else ""
-        rows.append((f"{', '.join(names[:_NAMES_PER_GAP])}{more}{where}", why))
-    return rows
-
-
-def rank_ranges(ranks: Sequence[int | None]) -> str:
-    """Such as "rank 1" or "ranks 0-3, 7"."""
-    numbers = [rank for rank in ranks if rank is not None]
-    if not numbers:
-        return "an unknown rank"
-    runs = [
-        [rank for _, rank in run]
-        for _, run in itertools.groupby(enumerate(numbers), lambda at: at[1] - at[0])
-    ]
-    ranges = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MAX_RANGES])
-    rest = sum(map(len, runs[_MAX_RANGES:]))
-    return f"rank{'s' if len(numbers) > 1 else ''} {ranges}{f' and {rest} more' if rest else ''}"
+        where = "" if everywhere else f" on {format_ranks(gap.ranks, as_ranges=True)}"
+        left_out[where, gap.why].append(gap.what)
+    return [(abridged(names, _NAMES_PER_GAP) + where, why) for (where, why), names in left_out.items()]

@@ -10,8 +10,8 @@ from rich.text import Text
 from rankwatch.schema.findings import printable
 from rankwatch_agent.analysis.goodput import LABELS, Goodput
 from rankwatch_agent.analysis.status import RankStatus, State, Status
-from rankwatch_agent.analysis.wording import rank_ranges
 from rankwatch_agent.cli.summary import SEVERITY_STYLES
+from rankwatch_agent.detect.wording import format_ranks
 
 # Those that need a look come first.
 _STATE_STYLES: dict[State, str] = {
@@ -87,7 +87,9 @@ def _detail_lines(ranks: list[RankStatus]) -> list[Text]:
         if rank.detail:
             groups[rank.detail].append(rank.rank)
     fewest_first = sorted(groups.items(), key=lambda group: len(group[1]))[:_MAX_DETAILS]
-    lines = (f"{rank_ranges(members)}: {printable(detail)}" for detail, members in fewest_first)
+    lines = (
+        f"{format_ranks(members, as_ranges=True)}: {printable(detail)}" for detail, members in fewest_first
+    )
     return [Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in lines]
 
 

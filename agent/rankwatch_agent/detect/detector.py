@@ -1,12 +1,12 @@
 """The interface of a detector."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from rankwatch.schema.discovery import import_modules
-from rankwatch.schema.findings import Finding
+from rankwatch.schema.findings import Finding, Severity
 from rankwatch.schema.records import Record, Source
-from rankwatch_agent.detect.job import Job
+from rankwatch_agent.detect.job import Job, known
 
 _PACKAGE = "rankwatch_agent.detect.detectors"
 
@@ -38,6 +38,27 @@ class Detector:
     def finish(self) -> Iterable[Finding]:
         """The job is over, and every step is settled. Called again if a slow watcher's records follow."""
         return ()
+
+    def finding(
+        self,
+        kind: str,
+        severity: Severity,
+        ranks: Sequence[int | None],
+        step: int | None,
+        what: str,
+        evidence: dict[str, Any],
+        tensor: str | None = None,
+    ) -> Finding:
+        """One whose message starts with who and when: "rank 1 (node-a), step 7, " and then `what`."""
+        return Finding(
+            kind=kind,
+            severity=severity,
+            step=step,
+            ranks=known(*ranks),
+            tensor=tensor,
+            message=f"{self.job.describe(ranks)}, step {step}, {what}",
+            evidence=evidence,
+        )
 
 
 def registered() -> list[type[Detector]]:

@@ -1,15 +1,14 @@
 """What detectors know about the job whose records they judge."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rankwatch.schema.liveness import RankEnd
 from rankwatch.schema.records import RankExit, RankInfo, Record, Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import TensorInfo, TensorNames
 from rankwatch.settings.load import Settings
-
-_RANKS_SPELLED_OUT = 8
+from rankwatch_agent.detect.wording import abridged, format_ranks
 
 
 class Job:
@@ -55,10 +54,8 @@ class Job:
 
     def describe(self, ranks: Sequence[int | None]) -> str:
         """How a message names its suspects: "rank 1 (node-a)", "ranks 0, 1 (node-a)"."""
-        numbers = [str(rank) for rank in ranks if rank is not None]
         hosts = sorted({self.ranks[rank].host for rank in ranks if rank in self.ranks})
-        who = f"rank{'s' if len(numbers) > 1 else ''} {_some(numbers)}" if numbers else "an unknown rank"
-        return f"{who} ({_some(hosts)})" if hosts else who
+        return f"{format_ranks(ranks)} ({abridged(hosts)})" if hosts else format_ranks(ranks)
 
 
 def known(*ranks: int | None) -> list[int]:
@@ -66,6 +63,5 @@ def known(*ranks: int | None) -> list[int]:
     return sorted(rank for rank in ranks if rank is not None)
 
 
-def _some(words: list[str]) -> str:
-    rest = len(words) - _RANKS_SPELLED_OUT
-    return ", ".join(words[:_RANKS_SPELLED_OUT]) + (f" and {rest} more" if rest > 0 else "")
+def in_order(ranks: Iterable[int | None]) -> list[int | None]:
+    return sorted(ranks, key=lambda rank: -1 if rank is None else rank)

@@ -12,13 +12,13 @@ from rankwatch_agent.analysis.diff.divergence import Divergence
 from rankwatch_agent.analysis.diff.explain import MEASURED, Explanation
 from rankwatch_agent.detect.config.settings import Difference
 from rankwatch_agent.detect.config.values import shown
+from rankwatch_agent.detect.wording import format_ranks
 from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.spreadsheet import keep_as_text
 
 _HEADER = ("Setting", "A", "B", "About", "Where", "Ranks", "Detail")
 _ROWS_SHOWN = 40
 _CELL_CHARS = 160
-_RANKS_SHOWN = 8
 
 
 def print_explanation(console: Console, result: Explanation, everything: bool) -> None:
@@ -70,14 +70,9 @@ def _divergence_line(divergence: Divergence) -> str:
         else f" All weights were equal entering step {divergence.last_equal_step}."
     )
     return (
-        f"The runs part at step {divergence.step} on {_ranks(divergence.ranks)}; "
+        f"The runs part at step {divergence.step} on {format_ranks(divergence.ranks)}; "
         f"{divergence.first.replace('_', ' ')} went first: {divergence.detail}.{equal}"
     )
-
-
-def _ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else ""
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}{more}"
 
 
 def _table(rows: list[Difference], cell_chars: int | None) -> Table:
@@ -85,7 +80,7 @@ def _table(rows: list[Difference], cell_chars: int | None) -> Table:
         *(Column(name, overflow="fold") for name in _HEADER[:5]), box=box.SIMPLE_HEAD, show_edge=False
     )
     for each in rows:
-        where = ", ".join(each.where) + (f" ({_ranks(each.ranks)})" if each.ranks else "")
+        where = ", ".join(each.where) + (f" ({format_ranks(each.ranks)})" if each.ranks else "")
         table.add_row(
             *(Text(_cut(shown(cell), cell_chars)) for cell in (each.name, each.a, each.b, each.topic, where))
         )

@@ -39,6 +39,7 @@ def command(
 
     Example: rankwatch export rankwatch-runs --format csv --steps-per-file 100 -o figures
     """
+    from rankwatch_agent.analysis.wording import counted
     from rankwatch_agent.store.run_folder import open_run
 
     if file_format is not Format.csv and (steps_per_file or scope):
@@ -58,7 +59,7 @@ def command(
             {"files": {str(path): count for path, count in lines.items()}, "dropped": opened.dropped()}
         )
         return
-    what, files = "rows" if is_csv else "requests", f"{len(lines):,} file{'' if len(lines) == 1 else 's'}"
+    what, files = "rows" if is_csv else "requests", counted(len(lines), "file")
     console().print(f"Wrote {sum(lines.values()):,} {what} to {files} in {output}", soft_wrap=True)
     for kind, count in opened.dropped().items():
         console(stderr=True).print(f"{count:,} {kind} are no longer in the run folder")

@@ -20,7 +20,7 @@ from rankwatch.schema.records import Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import GRADIENT, WEIGHT_BEFORE, TensorTable
 from rankwatch_agent.detect.detector import Detector
-from rankwatch_agent.detect.job import Job, known
+from rankwatch_agent.detect.job import Job
 from rankwatch_agent.detect.peers import is_first_replica
 
 _LIMITED_SCOPES = {
@@ -89,12 +89,6 @@ class AbsoluteLimits(Detector):
         since = step - self._last_beyond.get(setting, -math.inf)
         self._last_beyond[setting] = step
         if since > max(_QUIET_STEPS, 2 * self.job.longest_interval()):
-            yield Finding(
-                kind="spike",
-                severity="warning",
-                step=step,
-                ranks=known(rank),
-                tensor=tensor,
-                message=f"{self.job.describe([rank])}, step {step}, {what}; your {setting} is {limit:g}.",
-                evidence={"setting": setting, "limit": limit, "value": value},
-            )
+            what += f"; your {setting} is {limit:g}."
+            evidence = {"setting": setting, "limit": limit, "value": value}
+            yield self.finding("spike", "warning", [rank], step, what, evidence, tensor)

@@ -46,15 +46,9 @@ class BadCheckpoint(Detector):
             evidence |= {"element": first.element, "bits": list(first.bits)}
         more = len(checked.faults) - 1
         what = first.describe(checked.path) + (f" (and {more} more)" if more else "")
-        yield Finding(
-            kind="checkpoint",
-            severity=_severity(checked),
-            step=checked.step,
-            ranks=ranks,
-            tensor=first.tensor,
-            message=f"{self.job.describe(ranks)}, step {checked.step}, {_headline(checked)}: {what}."
-            f" {_advice(checked)}",
-            evidence=evidence,
+        what = f"{_headline(checked)}: {what}. {_advice(checked)}"
+        yield self.finding(
+            "checkpoint", _severity(checked), ranks, checked.step, what, evidence, first.tensor
         )
 
 
@@ -122,15 +116,12 @@ class Overwrites(Detector):
             # The code that does it once does it at every save.
             if len(ranks) > 1 and not self._has_reported:
                 self._has_reported = True
-                yield Finding(
-                    kind="checkpoint",
-                    severity="warning",
-                    step=key[0],
-                    ranks=ranks,
-                    message=f"{self.job.describe(ranks)}, step {key[0]}, wrote over each other in {key[2]}."
-                    " It may hold any one's state, or a mix. Save on one rank, or give each its own file.",
-                    evidence={"operation": SAVE, "path": key[2], "cause": "overwritten"},
+                what = (
+                    f"wrote over each other in {key[2]}."
+                    " It may hold any one's state, or a mix. Save on one rank, or give each its own file."
                 )
+                evidence = {"operation": SAVE, "path": key[2], "cause": "overwritten"}
+                yield self.finding("checkpoint", "warning", ranks, key[0], what, evidence)
 
     def finish(self) -> Iterator[Finding]:
         return self.settle(max((key[0] for key in self._writers), default=0))

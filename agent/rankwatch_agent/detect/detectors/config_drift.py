@@ -16,6 +16,7 @@ from rankwatch_agent.detect.config.settings import Key, is_noise, key_of, mentio
 from rankwatch_agent.detect.config.values import shown
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
+from rankwatch_agent.detect.vote import outvoted
 from rankwatch_agent.store.snapshots import sections_in
 
 # Ranks report within moments of each other; a verdict before the last one could blame the majority.
@@ -78,10 +79,8 @@ class ConfigDrift(Detector):
         """One finding for each set of ranks that stands apart."""
         by_suspects: dict[tuple[int, ...], list[_Drift]] = defaultdict(list)
         for drift in sorted(self._new_drifts(), key=lambda each: (words.TOPICS.index(each.topic), each.name)):
-            groups = [ranks for _, ranks in drift.values]
-            has_majority = 2 * len(groups[0]) > sum(map(len, groups))
-            suspects = tuple(sorted(rank for ranks in groups[has_majority:] for rank in ranks))
-            by_suspects[suspects].append(drift)
+            suspects, _ = outvoted([ranks for _, ranks in drift.values])
+            by_suspects[tuple(sorted(suspects))].append(drift)
         return [self._finding(list(suspects), drifts) for suspects, drifts in by_suspects.items()]
 
     def _new_drifts(self) -> Iterator[_Drift]:

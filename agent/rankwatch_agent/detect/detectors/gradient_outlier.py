@@ -12,7 +12,7 @@ from rankwatch.schema.records import Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch_agent.detect.by_step import ByStep
 from rankwatch_agent.detect.detector import Detector
-from rankwatch_agent.detect.job import Job, known
+from rankwatch_agent.detect.job import Job
 from rankwatch_agent.detect.peers import by_stage
 
 FACTOR = 30.0
@@ -81,16 +81,9 @@ class GradientOutlier(Detector):
     def _finding(self, series: _Series, step: int, rank: int | None, norm: _Norm, peers: float) -> Finding:
         own = statistics.median(series.history[rank])
         where = f", most of all in {norm.largest_tensor}" if norm.largest_tensor else ""
-        return Finding(
-            kind="gradient_outlier",
-            severity="warning",
-            step=step,
-            ranks=known(rank),
-            tensor=norm.largest_tensor,
-            message=(
-                f"{self.job.describe([rank])}, step {step}, before the reduction {series.wording} is "
-                f"{norm.value / peers:.3g} times its peers' and {norm.value / own:.3g} times its usual"
-                f"{where}. Look at that rank's batch for this step."
-            ),
-            evidence={"norm": norm.value, "peers": peers, "usual": own},
+        what = (
+            f"before the reduction {series.wording} is {norm.value / peers:.3g} times its peers' and "
+            f"{norm.value / own:.3g} times its usual{where}. Look at that rank's batch for this step."
         )
+        evidence = {"norm": norm.value, "peers": peers, "usual": own}
+        return self.finding("gradient_outlier", "warning", [rank], step, what, evidence, norm.largest_tensor)

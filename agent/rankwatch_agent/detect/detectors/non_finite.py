@@ -181,15 +181,7 @@ class NonFinite(Detector):
             what, advice = _WORDING[site, produced][0].format(tensor), _WORDING[site, produced][1]
         if severity == "warning":
             advice += " The watched gradients stayed finite."
-        return Finding(
-            kind="non_finite",
-            severity=severity,
-            step=step,
-            ranks=ranks,
-            tensor=tensor,
-            message=f"{self.job.describe(ranks)}, step {step}, {what}. {advice}",
-            evidence=evidence,
-        )
+        return self.finding("non_finite", severity, ranks, step, f"{what}. {advice}", evidence, tensor)
 
 
 def _origin(activations: dict[str, list[str]], going_in: str, coming_out: str) -> tuple[str, bool] | None:

@@ -11,7 +11,7 @@ from rankwatch.schema.integrity import MOMENT_BOUND, SECOND_MOMENT, STEP_COUNTER
 from rankwatch.schema.records import Source
 from rankwatch.schema.tensors import STATE_BEFORE, TensorTable
 from rankwatch_agent.detect.detector import Detector
-from rankwatch_agent.detect.job import Job, known
+from rankwatch_agent.detect.job import Job
 
 _AVERAGES_OF_SQUARES = (SECOND_MOMENT, "max_exp_avg_sq", "square_avg")
 # Quantised state holds codes, which may be negative.
@@ -97,12 +97,5 @@ class OptimizerState(Detector):
             return
         self._reported.update((rule, name) for name in names)
         evidence: dict[str, Any] = {"rule": rule, "value": values[names[0]], "tensors": names[:20]}
-        yield Finding(
-            kind="optimizer_state",
-            severity=severity,
-            step=step,
-            ranks=known(rank),
-            tensor=names[0],
-            message=f"{self.job.describe([rank])}, step {step}, {names[0]} {what.format(values[names[0]])}",
-            evidence=evidence,
-        )
+        what = f"{names[0]} {what.format(values[names[0]])}"
+        yield self.finding("optimizer_state", severity, [rank], step, what, evidence, names[0])

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rankwatch.schema.findings import Finding
+from rankwatch.schema.findings import Finding, Severity
 from rankwatch.schema.integrity import Comparison, Outcome, Repeats
 from rankwatch.schema.records import Source
 from rankwatch.tensors.fingerprint import locate
 from rankwatch_agent.detect.detector import Detector
-from rankwatch_agent.detect.job import Job, known
+from rankwatch_agent.detect.job import Job
 
 # Checked steps in a row on which results must agree before a difference counts.
 AGREEMENTS = 3
@@ -83,18 +83,13 @@ class RecomputeMismatch(Detector):
             if is_fault
             else "Look for state or randomness in the module; if there is none, test that device."
         )
-        return Finding(
-            kind="recompute_mismatch",
-            severity="critical" if is_fault else "warning",
-            step=record.step,
-            ranks=known(rank),
-            tensor=comparison.module,
-            message=(
-                f"{self.job.describe([rank])}, step {record.step}, {comparison.module}: {comparison.what} "
-                f"differs from {_SECOND_RUN[record.check]} {how}, after agreeing at "
-                f"{calibration.agreements} checks. {advice}"
-            ),
-            evidence=evidence,
+        what = (
+            f"{comparison.module}: {comparison.what} differs from {_SECOND_RUN[record.check]} {how}, "
+            f"after agreeing at {calibration.agreements} checks. {advice}"
+        )
+        severity: Severity = "critical" if is_fault else "warning"
+        return self.finding(
+            "recompute_mismatch", severity, [rank], record.step, what, evidence, comparison.module
         )
 
 

@@ -5,31 +5,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import Source
 from rankwatch.schema.tensors import ReplicaReport, Replicas, TensorInfo, UnusedWrapper
-from rankwatch.tensors.fingerprint import locate
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
+from rankwatch_agent.detect.vote import Disagreement, vote
+from rankwatch_agent.detect.wording import and_more_tensors
 
 # Votes are kept after the count, so that a node which reports late is still compared with the others.
 _KEPT_STEPS = 64
 _MOST_VARIANTS_KEPT = 8
 
+_Disagreements = dict[TensorInfo, Disagreement]
+
 
 class _Variant(NamedTuple):
     report: ReplicaReport
     ranks: set[int]
-
-
-class _Disagreement(NamedTuple):
-    tensor: TensorInfo
-    suspects: set[int]
-    has_majority: bool
-    # The distinct fingerprints, the most common first.
-    fingerprints: list[bytes]
 
 
 @dataclass
@@ -104,22 +97,25 @@ class ReplicaDivergence(Detector):
             len(variants) >= len(voters) > _MOST_VARIANTS_KEPT and voters <= history.reported
         ):
             return
-        disagreements = list(_disagreements(variants)) if len(variants) > 1 else []
+        disagreements = vote(_copies(variants)) if len(variants) > 1 else {}
         if not disagreements:
             if history.reported <= voters and step >= history.last_differed_step:
                 history.last_agreed_step, history.reported = step, set()
             return
         history.last_differed_step = step
-        if unreported := [found for found in disagreements if not found.suspects <= history.reported]:
-            history.reported.update(*(found.suspects for found in unreported))
+        unreported = {
+            tensor: found for tensor, found in disagreements.items() if not found.suspects <= history.reported
+        }
+        if unreported:
+            history.reported.update(*(found.suspects for found in unreported.values()))
             total = len({tensor.name for variant in variants for tensor in variant.report.tensors})
             yield self._finding(step, final, replicas, unreported, len(voters), total)
 
     def _finding(
-        self, step: int, final: bool, replicas: Replicas, found: list[_Disagreement], voters: int, total: int
+        self, step: int, final: bool, replicas: Replicas, found: _Disagreements, voters: int, total: int
     ) -> Finding:
-        first = found[0]
-        suspects = sorted(set().union(*(disagreement.suspects for disagreement in found)))
+        tensor, first = next(iter(found.items()))
+        suspects = sorted(set().union(*(disagreement.suspects for disagreement in found.values())))
         agreed = self._history[replicas].last_agreed_step
         if agreed is not None and agreed > step:
             # The others agreed at a later step, while this report was still on its way.
@@ -132,16 +128,15 @@ class ReplicaDivergence(Detector):
             "majority": first.has_majority,
             "from_start": from_start,
             "last_agreed_step": agreed,
-            "tensors": [disagreement.tensor.name for disagreement in found[:20]],
+            "tensors": [each.name for each in found][:20],
             "tensor_count": len(found),
         }
-        what = first.tensor.name
+        what = tensor.name
         # Updates since the fault have blurred its bits, so only the element can be trusted.
-        if (element := _single_element(first)) is not None:
-            evidence["element"] = element
-            what += f"[{element}]"
-        if len(found) > 1:
-            what += f" and {len(found) - 1} more tensors"
+        if change := first.locate(tensor):
+            evidence["element"] = change.element
+            what += f"[{change.element}]"
+        what = and_more_tensors(what, len(found))
         when = "from the start" if from_start else "" if agreed is None else f"(still equal at step {agreed})"
         differs = f"differ{'' if len(found) > 1 else 's'}"
         among = "from the other replicas" if first.has_majority else "between replicas, with no majority"
@@ -152,7 +147,7 @@ class ReplicaDivergence(Detector):
             severity="warning" if rewritten else "critical",
             step=step,
             ranks=suspects,
-            tensor=first.tensor.name,
+            tensor=tensor.name,
             message=(
                 f"{self.job.describe(suspects)}, {'final weights at ' if final else ''}step {step}, "
                 f"{f'{what} {differs} {among} {when}'.strip()}. "
@@ -176,23 +171,7 @@ class ReplicaDivergence(Detector):
         return "Look for clipping, scheduling or writes that differ by rank, and resume from before it."
 
 
-def _disagreements(variants: list[_Variant]) -> Iterator[_Disagreement]:
-    holders: dict[TensorInfo, dict[bytes, set[int]]] = defaultdict(lambda: defaultdict(set))
+def _copies(variants: list[_Variant]) -> Iterator[tuple[TensorInfo, bytes, set[int]]]:
     for report, ranks in variants:
         for tensor, fingerprint in zip(report.tensors, report.fingerprints, strict=True):
-            holders[tensor][fingerprint.tobytes()] |= ranks
-    for tensor, ranks_by_fingerprint in holders.items():
-        if len(ranks_by_fingerprint) > 1:
-            fingerprints = sorted(ranks_by_fingerprint, key=lambda key: -len(ranks_by_fingerprint[key]))
-            voters = set().union(*ranks_by_fingerprint.values())
-            most = ranks_by_fingerprint[fingerprints[0]]
-            has_majority = 2 * len(most) > len(voters)
-            yield _Disagreement(tensor, voters - most if has_majority else voters, has_majority, fingerprints)
-
-
-def _single_element(found: _Disagreement) -> int | None:
-    if len(found.fingerprints) != 2:
-        return None
-    usual, odd = (np.frombuffer(fingerprint, "<u8") for fingerprint in found.fingerprints)
-    change = locate(usual, odd, found.tensor.dtype, int(np.prod(found.tensor.shape)))
-    return change.element + (found.tensor.offset or 0) if change else None
+            yield tensor, fingerprint.tobytes(), ranks

@@ -13,8 +13,9 @@ from rankwatch.schema.records import Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import GRADIENT, WEIGHT_BEFORE, TensorTable
 from rankwatch_agent.detect.detector import Detector
-from rankwatch_agent.detect.job import Job, known
+from rankwatch_agent.detect.job import Job
 from rankwatch_agent.detect.peers import is_first_replica
+from rankwatch_agent.detect.wording import and_more_tensors
 
 T = TypeVar("T")
 
@@ -121,15 +122,6 @@ class StalledParameter(Detector):
 
     def _finding(self, rank: int | None, step: int, names: list[str], cause: str, what: str) -> Finding:
         self._reported.update(names)
-        subject = (
-            f"{names[0]} and {len(names) - 1} more tensors get" if len(names) > 1 else f"{names[0]} gets"
-        )
-        return Finding(
-            kind="stalled_parameter",
-            severity="warning",
-            step=step,
-            ranks=known(rank),
-            tensor=names[0],
-            message=f"{self.job.describe([rank])}, step {step}, {subject} {what}",
-            evidence={"cause": cause, "tensors": names[:100], "count": len(names)},
-        )
+        what = f"{and_more_tensors(names[0], len(names))} get{'' if len(names) > 1 else 's'} {what}"
+        evidence = {"cause": cause, "tensors": names[:100], "count": len(names)}
+        return self.finding("stalled_parameter", "warning", [rank], step, what, evidence, names[0])

@@ -131,23 +131,18 @@ class Straggler(Detector):
             what, advice = "kept the others waiting", steady_advice
         else:
             what, advice = "took turns at keeping the others waiting", rotating_advice
-        return Finding(
-            kind="straggler",
-            severity="warning",
-            step=step,
-            ranks=ranks,
-            message=(
-                f"{self.job.describe(ranks)}, step {step}, {what} on {len(worst)} of the last"
-                f" {len(window)} steps: {lag_s * 1e3:,.0f} ms more than peers {where}. {advice}"
-            ),
-            evidence={
-                "pattern": pattern,
-                "cause": cause,
-                "late_steps": len(worst),
-                "extra_seconds": lag_s,
-                "peer_seconds": peers_s,
-            },
+        what += (
+            f" on {len(worst)} of the last {len(window)} steps: "
+            f"{lag_s * 1e3:,.0f} ms more than peers {where}. {advice}"
         )
+        evidence = {
+            "pattern": pattern,
+            "cause": cause,
+            "late_steps": len(worst),
+            "extra_seconds": lag_s,
+            "peer_seconds": peers_s,
+        }
+        return self.finding("straggler", "warning", ranks, step, what, evidence)
 
 
 def _times(record: StepRecord) -> _Times | None:

@@ -20,7 +20,8 @@ from rankwatch.schema.tensors import (
 )
 from rankwatch.tensors.fingerprint import Change, locate
 from rankwatch_agent.detect.detector import Detector
-from rankwatch_agent.detect.job import Job, known
+from rankwatch_agent.detect.job import Job
+from rankwatch_agent.detect.wording import and_more_tensors
 
 _EARLIER_SCOPE = {WEIGHT_BEFORE: WEIGHT_AFTER, WEIGHT_SAVED: WEIGHT_AFTER, STATE_BEFORE: STATE_AFTER}
 # A tensor that the user's code has written this often is theirs, even when one write looks like a flip.
@@ -119,32 +120,16 @@ class WeightCorruption(Detector):
         within_shard = tensor.shard and tensor.offset is None
         if within_shard:
             evidence["element_of"] = "shard"
-        return Finding(
-            kind="weight_corruption",
-            severity="critical",
-            step=step,
-            ranks=known(rank),
-            tensor=tensor.name,
-            message=(
-                f"{self.job.describe([rank])}, step {step}, {tensor.name}[{element}]"
-                f"{' of its shard' if within_shard else ''}, bit {bit} changed between steps. "
-                f"Test that device's memory, and resume from a checkpoint saved before step {step}."
-            ),
-            evidence=evidence,
+        what = (
+            f"{tensor.name}[{element}]{' of its shard' if within_shard else ''}, bit {bit} changed between "
+            f"steps. Test that device's memory, and resume from a checkpoint saved before step {step}."
         )
+        return self.finding("weight_corruption", "critical", [rank], step, what, evidence, tensor.name)
 
     def _outside_write(self, rank: int | None, step: int, names: list[str]) -> Finding:
-        others = f" and {len(names) - 1} more tensors" if len(names) > 1 else ""
-        return Finding(
-            kind="outside_write",
-            severity="info",
-            step=step,
-            ranks=known(rank),
-            tensor=names[0],
-            message=(
-                f"{self.job.describe([rank])}, step {step}, {names[0]}{others} changed outside the "
-                "optimizer, in the way that a clamp, an average or a load does. "
-                "Nothing to do if your code writes there."
-            ),
-            evidence={"tensors": names[:20], "count": len(names)},
+        what = (
+            f"{and_more_tensors(names[0], len(names))} changed outside the optimizer, in the way that a "
+            "clamp, an average or a load does. Nothing to do if your code writes there."
         )
+        evidence = {"tensors": names[:20], "count": len(names)}
+        return self.finding("outside_write", "info", [rank], step, what, evidence, names[0])

@@ -8,13 +8,12 @@ import msgspec
 
 from rankwatch.schema.findings import Finding, Severity
 from rankwatch.schema.liveness import RankEnd
-from rankwatch_agent.detect.job import known
+from rankwatch_agent.detect.job import in_order, known
 from rankwatch_agent.detect.liveness.rank_states import (
     MISMATCH_ADVICE,
     Rank,
     RankStates,
     grouped,
-    in_order,
     outliers,
     source_line,
     step_and_phase,

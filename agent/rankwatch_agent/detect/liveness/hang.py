@@ -10,13 +10,12 @@ import msgspec
 from rankwatch.schema.checkpoints import LOAD, SAVE
 from rankwatch.schema.findings import Finding, Severity
 from rankwatch.schema.liveness import EVALUATION, Collective, RankPause
-from rankwatch_agent.detect.job import known
+from rankwatch_agent.detect.job import in_order, known
 from rankwatch_agent.detect.liveness.rank_states import (
     MISMATCH_ADVICE,
     Rank,
     RankStates,
     grouped,
-    in_order,
     outliers,
     source_line,
     step_and_phase,

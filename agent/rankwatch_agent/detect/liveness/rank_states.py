@@ -8,7 +8,7 @@ from rankwatch.liveness.stacks import users_frame
 from rankwatch.schema.liveness import Frame, RankEnd, RankPause, RankResumed
 from rankwatch.schema.records import RankExit, RankInfo, Source
 from rankwatch.schema.steps import StepRecord
-from rankwatch_agent.detect.job import Job
+from rankwatch_agent.detect.job import Job, in_order
 
 Rank = int | None
 T = TypeVar("T")
@@ -67,14 +67,10 @@ class RankStates:
         return f"{who} ({self._nodes[ranks[0]]})" if nameless else who
 
 
-def in_order(ranks: set[Rank] | list[Rank]) -> list[Rank]:
-    return sorted(ranks, key=lambda rank: -1 if rank is None else rank)
-
-
 def grouped(records: Mapping[Rank, T], key: Callable[[T], Hashable]) -> list[list[Rank]]:
     """Largest first."""
     groups = defaultdict(list)
-    for rank in in_order(list(records)):
+    for rank in in_order(records):
         groups[key(records[rank])].append(rank)
     return sorted(groups.values(), key=len, reverse=True)
 

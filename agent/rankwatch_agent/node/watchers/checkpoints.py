@@ -26,13 +26,14 @@ from rankwatch.schema.checkpoints import (
     SaveBegan,
     SaveEnded,
 )
-from rankwatch.schema.records import RankInfo, Reading, Record, Source, Span
+from rankwatch.schema.records import RankInfo, Record, Source, Span
 from rankwatch.settings.checkpoints import SEAL, VERIFY
 from rankwatch_agent.node.saves.audit import Auditor, verdict_on
 from rankwatch_agent.node.saves.ledger import Ledger
 from rankwatch_agent.node.saves.location import current_stamp, is_remote, locate
 from rankwatch_agent.node.saves.transfers import Inbox, Transfer
 from rankwatch_agent.node.watcher import WatchContext, Watcher
+from rankwatch_agent.otlp.counters import reading
 
 # How long the other ranks of this node have to report the same save.
 _GATHER_S = 1.5
@@ -110,7 +111,7 @@ class Checkpoints(Watcher):
         saved = [transfer.end_ns for transfer in self._good if transfer.is_save]
         if saved and (last or time.monotonic() >= self._next_age_s):
             self._next_age_s = time.monotonic() + _AGE_PERIOD_S
-            yield _reading(schema.LAST_GOOD_AGE.name, max(time.time_ns() - max(saved), 0) / 1e9)
+            yield reading(schema.LAST_GOOD_AGE, max(time.time_ns() - max(saved), 0) / 1e9)
 
     @property
     def _world_size(self) -> int:
@@ -237,17 +238,15 @@ class Checkpoints(Watcher):
         if is_good and (transfer.holds_weights or (not transfer.is_save and checked.compared_tensors)):
             self._good.append(transfer)
             self._next_age_s = 0.0
-        yield _reading(
-            schema.DURATION.name, (transfer.end_ns - transfer.start_ns) / 1e9, operation=transfer.operation
-        )
+        yield reading(schema.DURATION, (transfer.end_ns - transfer.start_ns) / 1e9, transfer.operation)
         if transfer.is_save:
             self._verdicts[checked.verdict] += 1
-            yield _reading(schema.VERIFIED.name, self._verdicts[checked.verdict], verdict=checked.verdict)
+            yield reading(schema.VERIFIED, self._verdicts[checked.verdict], checked.verdict)
         if began_ns is None or checked.verdict == UNCHECKED:
             return
         if transfer.is_save and transfer.holds_weights:
-            yield _reading(schema.SIZE.name, checked.size_bytes)
-        yield _reading(schema.DURATION.name, (checked.time_ns - began_ns) / 1e9, operation="verify")
+            yield reading(schema.SIZE, checked.size_bytes)
+        yield reading(schema.DURATION, (checked.time_ns - began_ns) / 1e9, "verify")
         yield Span(
             name=schema.VERIFY_SPAN,
             start_ns=began_ns,
@@ -295,7 +294,3 @@ def _with_failures(
         if failures
         else checked
     )
-
-
-def _reading(metric: str, value: float, **attributes: str) -> Reading:
-    return Reading(metric=metric, value=value, time_ns=time.time_ns(), attributes=dict(attributes))

@@ -1,8 +1,8 @@
 """Writes the tracebacks of the ranks' own errors to a plain file, for a bug report."""
 
 import contextlib
-from urllib.parse import quote
 
+from rankwatch.schema.agent import store_name
 from rankwatch.schema.records import Coverage, Source
 from rankwatch_agent.node.watcher import WatchContext, Watcher
 
@@ -17,7 +17,7 @@ class ErrorFile(Watcher):
     def __init__(self, context: WatchContext) -> None:
         super().__init__(context)
         own = context.source
-        self._path = context.run_dir / f"{quote(own.node, safe='')}.{own.attempt}.errors.txt"
+        self._path = context.run_dir / f"{store_name(own.node, own.attempt)}.errors.txt"
         self._written: set[str] = set()
 
     def observe(self, source: Source, record: Coverage) -> None:

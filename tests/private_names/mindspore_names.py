@@ -1,0 +1,6 @@
+TABLES = {
+    "frameworks/mindspore.py": {
+        "mindspore.train.callback._callback": "CallbackManager",
+        "mindspore.train.serialization": "_exec_save",
+    }
+}

@@ -13,7 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rig.warm import AGENT, COMMANDS, COMPILER, SDK, TORCH, Forked, zygote_address
+from rig.warm import AGENT, COMMANDS, COMPILER, SDK, TORCH, TORCH_ADAPTER, Forked, zygote_address
 
 TESTS = Path(__file__).parents[1]
 REPO = TESTS.parent
@@ -105,7 +105,9 @@ class Job:
 
     `env` adds variables (None removes one) and `rank_env` does so for single ranks. `nodes` splits the
     ranks over as many pretended nodes. With `python`, ranks start cold in that interpreter. With
-    `warm=(python, *modules)`, they are forked from that interpreter with these modules imported too.
+    `warm=(python, *modules)`, they are forked from that interpreter with these modules imported too,
+    after torch unless `torch` is false.
+
     A forked rank's agent is forked as well, and inherits only its variables, folder and stderr. A test of
     how the agent is started asks for `cold_agent`.
     """
@@ -121,6 +123,7 @@ class Job:
         rank_env=None,
         python=None,
         warm=(),
+        torch=True,
         cold_agent=False,
     ):
         self.folder = Path(folder)
@@ -134,7 +137,7 @@ class Job:
         self.processes, self._cold_agent = [], cold_agent
         self._python, *modules = warm or [sys.executable]
         compiles = "torch.compile(" in Path(script).read_text()
-        self._modules = (*TORCH, *modules, *(COMPILER if compiles else ()))
+        self._modules = (*(TORCH if torch else ()), *modules, *(COMPILER if compiles else ()))
         port, per_node = free_port(), -(-ranks // nodes)
         for rank in range(ranks):
             node = rank // per_node
@@ -165,7 +168,7 @@ class Job:
         zygote = functools.partial(zygote_address, clean_env(), self._python)
         request, modules = {"argv": argv, "env": env, "cwd": str(self.folder)}, self._modules
         if env.get("RANKWATCH") == "1" and _starts_as_usual(env):
-            modules += SDK
+            modules += SDK + (TORCH_ADAPTER if "torch" in modules else ())
             request["agents"] = None if self._cold_agent else zygote(*AGENT)
         return Forked(zygote(*modules), request, out.fileno(), err.fileno())
 

@@ -21,9 +21,9 @@ SDK = (
     "wrapt",
     "rankwatch.session.session",
     "rankwatch.probes.standard",
-    "rankwatch.frameworks.torch.probes.standard",
     "rankwatch.export.exporter",
 )
+TORCH_ADAPTER = ("rankwatch.frameworks.torch.probes.standard", "rankwatch.frameworks.torch.training")
 AGENT = (
     "rankwatch_agent.serve.sidecar.life",
     "rankwatch_agent.receive.http_server",

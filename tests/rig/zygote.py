@@ -16,6 +16,7 @@ import json
 import os
 import pkgutil
 import runpy
+import signal
 import socket
 import sys
 import tempfile
@@ -33,21 +34,40 @@ def send(address, request, descriptors):
 
 
 def serve(listener, owner):
-    """Returns a request and its files in each forked process, and never in the server."""
+    """Returns a request and its files in each forked process, and never in the server.
+
+    The ranks of a job have it as their one parent, as they would a launcher, after which they name their run.
+    """
     # A forked process then neither copies nor, at exit, walks the objects of the imports.
     gc.freeze()
-    listener.settimeout(1)
+    running = {}
     while os.path.exists(listener.getsockname()) and is_running(owner):
-        with contextlib.suppress(TimeoutError):
+        listener.settimeout(0.02 if running else 1)
+        # Nobody came, or whoever did is not listening.
+        with contextlib.suppress(TimeoutError, ConnectionError, json.JSONDecodeError):
             connection, _ = listener.accept()
-            if not os.fork():
-                listener.close()
-                return fork_and_report(connection)
-            connection.close()
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+            _, descriptors, _, _ = socket.recv_fds(connection, 1, 3)
+            with connection.makefile("rb") as channel:
+                request = json.loads(channel.readline())
+            if not (pid := os.fork()):
+                for each in (listener, connection, *running.values()):
+                    each.close()
+                return request, descriptors
+            for descriptor in descriptors:
+                os.close(descriptor)
+            if "module" not in request:
+                running[pid] = connection
+                connection.sendall(b"%d\n" % pid)
+        report_exits(running)
     os._exit(0)
+
+
+def report_exits(running):
+    for pid in list(running):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            with running.pop(pid) as connection, contextlib.suppress(ConnectionError):
+                connection.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
 
 
 def is_running(pid):
@@ -55,23 +75,6 @@ def is_running(pid):
         os.kill(pid, 0)
         return True
     return False
-
-
-def fork_and_report(connection):
-    _, descriptors, _, _ = socket.recv_fds(connection, 1, 3)
-    with connection, connection.makefile("rb") as channel:
-        request = json.loads(channel.readline())
-        if not (pid := os.fork()):
-            return request, descriptors
-        for descriptor in descriptors:
-            os.close(descriptor)
-        # Whoever asked may not be listening.
-        with contextlib.suppress(OSError):
-            connection.sendall(b"%d\n" % pid)
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        with contextlib.suppress(OSError):
-            connection.sendall(b"%d\n" % status)
-    os._exit(0)
 
 
 def load(name):
@@ -112,6 +115,9 @@ def fork_agents(address):
 
 
 def run_script():
+    # The shell that put the first zygote in the background had it ignore these, as an agent's shell does.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     sys.path[:0] = [str(Path(sys.argv[0]).parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     ended_well = []
     # Registered first, so it runs last.

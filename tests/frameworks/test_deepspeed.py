@@ -27,7 +27,7 @@ pytestmark = pytest.mark.frameworks
 
 SCRIPT = SCRIPTS / "deepspeed_zero.py"
 # DeepSpeed imports this one, and torch's compiler with it, as each engine is made.
-WARM = (PYTHON, "deepspeed.runtime.zero.muon.muon_optimizer")
+WARM = (PYTHON, "deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer")
 NAMES = [name for name, _ in Net().named_parameters()]
 FLIPPED = "blocks.1.fc.weight"
 

@@ -20,6 +20,7 @@ from rig.other_frameworks import (
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.xdist_group("jax")]
 
+WARM = ("jax", "optax", "flax.linen", "orbax.checkpoint")
 DENSE = ["dense/b", "dense/w"]
 # The weights' names, whether the loss is known, and whether the gradients are.
 STYLES = {
@@ -73,13 +74,13 @@ def test_the_figures_are_those_of_the_weights_and_not_of_their_moments(styles):
 
 
 def test_weights_traces_and_compiled_programs_are_the_same_without_us(styles, tmp_path):
-    assert styles.result() == run_in("jax", tmp_path, "jax_styles.py", env=OFF).result()
+    assert styles.result() == run_in("jax", tmp_path, "jax_styles.py", env=OFF, imported=WARM).result()
     assert_quiet(styles)
 
 
 def test_a_healthy_sharded_job_is_quiet_identical_and_its_save_is_verified(tmp_path):
     job = run_in("jax", tmp_path / "on", "jax_sharded.py", ranks=2)
-    plain = run_in("jax", tmp_path / "off", "jax_sharded.py", ranks=2, env=OFF)
+    plain = run_in("jax", tmp_path / "off", "jax_sharded.py", ranks=2, env=OFF, imported=WARM)
 
     assert [job.result(rank) for rank in (0, 1)] == [plain.result(rank) for rank in (0, 1)]
     assert_quiet(job)
@@ -100,7 +101,16 @@ def test_a_healthy_sharded_job_is_quiet_identical_and_its_save_is_verified(tmp_p
 
 def test_a_flipped_bit_in_a_shard_is_located_in_the_whole_tensor(tmp_path):
     job = run_in(
-        "jax", tmp_path, "jax_sharded.py", "layers_0/kernel", 6, "^", 1 << 3, ranks=2, env=EVERY_STEP
+        "jax",
+        tmp_path,
+        "jax_sharded.py",
+        "layers_0/kernel",
+        6,
+        "^",
+        1 << 3,
+        ranks=2,
+        env=EVERY_STEP,
+        imported=WARM,
     )
 
     (finding,) = job.findings()
@@ -113,7 +123,7 @@ def test_a_flipped_bit_in_a_shard_is_located_in_the_whole_tensor(tmp_path):
 
 
 def test_a_nan_in_one_ranks_weight_names_it_though_every_loss_has_it(tmp_path):
-    job = run_in("jax", tmp_path, "jax_sharded.py", "layers_2/bias", 0, "|", NAN_BITS, ranks=2)
+    job = run_in("jax", tmp_path, "jax_sharded.py", "layers_2/bias", 0, "|", NAN_BITS, ranks=2, imported=WARM)
 
     (finding,) = job.alarms()
     assert (finding.kind, finding.ranks, finding.step, finding.tensor) == (
@@ -125,7 +135,7 @@ def test_a_nan_in_one_ranks_weight_names_it_though_every_loss_has_it(tmp_path):
 
 
 def test_a_copy_that_drifts_on_one_device_of_a_resumed_process_is_named(tmp_path):
-    job = run_in("jax", tmp_path, "jax_devices.py", env={"RANKWATCH_INTERVAL": 4})
+    job = run_in("jax", tmp_path, "jax_devices.py", env={"RANKWATCH_INTERVAL": 4}, imported=WARM)
 
     (finding,) = job.alarms()
     assert (finding.kind, finding.step, finding.tensor) == ("replica_divergence", 104, "norm/scale")

@@ -13,16 +13,18 @@ NAMES = ["net/hidden/kernel", "net/hidden/bias", "net/head/kernel", "net/head/bi
 BACKENDS = ["tensorflow", "jax", "torch"]
 
 
-def fit(backend, folder, *args, env=None):
+def fit(backend, folder, *args, env=None, **options):
     environment = "tensorflow" if backend == "tensorflow" else "jax"
-    return run_in(environment, folder, "keras_fit.py", *args, env={"KERAS_BACKEND": backend, **(env or {})})
+    return run_in(
+        environment, folder, "keras_fit.py", *args, env={"KERAS_BACKEND": backend, **(env or {})}, **options
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_healthy_fit_is_quiet_identical_counted_once_and_its_save_is_verified(tmp_path, backend):
     job = fit(backend, tmp_path / "on")
 
-    assert job.result() == fit(backend, tmp_path / "off", env=OFF).result()
+    assert job.result() == fit(backend, tmp_path / "off", env=OFF, imported=[backend]).result()
     assert_quiet(job)
     assert job.findings() == []
     assert save_verdicts(job) == {"model.keras": "valid"}
@@ -41,7 +43,7 @@ def test_a_healthy_fit_is_quiet_identical_counted_once_and_its_save_is_verified(
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_flipped_bit_is_named_by_the_weights_path(tmp_path, backend):
-    (finding,) = fit(backend, tmp_path, 8, 1 << 2, env=EVERY_STEP).findings()
+    (finding,) = fit(backend, tmp_path, 8, 1 << 2, env=EVERY_STEP, imported=[backend]).findings()
 
     assert (finding.kind, finding.ranks, finding.step) == ("weight_corruption", [0], 8)
     assert (finding.tensor, finding.evidence["element"], finding.evidence["bit"]) == ("net/head/kernel", 5, 2)

@@ -17,6 +17,7 @@ from rig.other_frameworks import (
 
 pytestmark = pytest.mark.frameworks
 
+WARM = ("mindspore",)
 # Each takes four steps.
 STYLES = ["functional", "torch_style", "model_train", "graph_mode"]
 
@@ -28,7 +29,7 @@ def train(folder, *args, **options):
 def test_a_healthy_job_is_quiet_identical_and_its_save_is_verified(tmp_path):
     job = train(tmp_path / "on")
 
-    assert job.result() == train(tmp_path / "off", env=OFF).result()
+    assert job.result() == train(tmp_path / "off", env=OFF, imported=WARM).result()
     assert_quiet(job)
     assert job.findings() == []
     steps = job.records(StepRecord)
@@ -39,7 +40,7 @@ def test_a_healthy_job_is_quiet_identical_and_its_save_is_verified(tmp_path):
 
 
 def test_a_flipped_bit_is_named_in_each_way_of_training(tmp_path):
-    job = train(tmp_path, "^", 1 << 4, env=EVERY_STEP)
+    job = train(tmp_path, "^", 1 << 4, env=EVERY_STEP, imported=WARM)
 
     assert [
         (each.kind, each.ranks, each.step, each.tensor, each.evidence["bit"]) for each in job.findings()
@@ -51,7 +52,7 @@ def test_a_flipped_bit_is_named_in_each_way_of_training(tmp_path):
 
 
 def test_a_nan_is_one_finding(tmp_path):
-    finding = train(tmp_path, "|", NAN_BITS, env=EVERY_STEP).alarms()[0]
+    finding = train(tmp_path, "|", NAN_BITS, env=EVERY_STEP, imported=WARM).alarms()[0]
 
     assert (finding.kind, finding.step, finding.tensor) == ("non_finite", 2, "functional.weight")
 

@@ -18,6 +18,7 @@ from rig.other_frameworks import (
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.xdist_group("tensorflow")]
 
+WARM = ("tensorflow",)
 DENSE = ["dense/kernel", "dense/bias"]
 # The step numbers, the weights' names, whether the loss is known, and whether the gradients are.
 STYLES = {
@@ -54,14 +55,19 @@ def test_an_update_that_the_loss_scaler_leaves_out_is_a_skipped_step(styles):
 
 
 def test_weights_traces_and_freed_models_are_the_same_without_us(styles, tmp_path):
-    assert styles.result() == run_in("tensorflow", tmp_path, "tensorflow_styles.py", env=OFF).result()
+    assert (
+        styles.result()
+        == run_in("tensorflow", tmp_path, "tensorflow_styles.py", env=OFF, imported=WARM).result()
+    )
     assert_quiet(styles)
     assert save_verdicts(styles) == {"by_hand-1.index": "unverified"}
 
 
 def test_a_flipped_bit_on_one_worker_is_named_with_its_rank_from_the_strategy(tmp_path):
     ports = free_port(), free_port()
-    job = run_in("tensorflow", tmp_path, "tensorflow_workers.py", *ports, ranks=2, env=EVERY_STEP)
+    job = run_in(
+        "tensorflow", tmp_path, "tensorflow_workers.py", *ports, ranks=2, env=EVERY_STEP, imported=WARM
+    )
 
     (finding,) = job.findings()
     assert (finding.kind, finding.ranks, finding.step) == ("weight_corruption", [1], 5)

@@ -14,10 +14,16 @@ EVERY_STEP = {"RANKWATCH_INTERVAL": 1}
 NAN_BITS = 0x7FC00000
 
 
-def run_in(environment, folder, script, *args, **options):
-    """`script` is source text, or names a file in tests/frameworks/scripts."""
+def run_in(environment, folder, script, *args, imported=None, **options):
+    """`script` is source text, or names a file in tests/frameworks/scripts.
+
+    With `imported`, ranks are forked with these modules imported. A framework's healthy job starts cold,
+    as a user's does, so that rankwatch sees the framework being imported.
+    """
     path = TESTS / "frameworks" / "scripts" / script if script.endswith(".py") else script
-    return run_job(folder, path, *args, python=REPO / ".venvs" / environment / "bin" / "python", **options)
+    python = REPO / ".venvs" / environment / "bin" / "python"
+    start = {"warm": (python, *imported), "torch": False} if imported else {"python": python}
+    return run_job(folder, path, *args, **start, **options)
 
 
 def damage(values, operator, mask):

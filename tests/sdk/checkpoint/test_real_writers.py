@@ -22,7 +22,15 @@ def assert_good(path, format_name, verdict):
 
 def test_megatron_s_own_shards_compare_as_identical(tmp_path):
     layouts = ["111", "211", "121", "112"]
-    run_job(tmp_path, SCRIPTS / "save_megatron.py", tmp_path, *layouts, ranks=2, env=UNWATCHED, python=PYTHON)
+    run_job(
+        tmp_path,
+        SCRIPTS / "save_megatron.py",
+        tmp_path,
+        *layouts,
+        ranks=2,
+        env=UNWATCHED,
+        warm=(PYTHON, "megatron.core.models.gpt"),
+    )
     for path in (tmp_path / layout / form for layout in layouts for form in ("ranks", "dist")):
         assert_good(path, "megatron", "valid")
         comparison = compare(tmp_path / "111/ranks", path)
@@ -35,7 +43,7 @@ def test_megatron_s_own_shards_compare_as_identical(tmp_path):
 
 
 def test_deepspeed_s_stages_compare_as_identical(tmp_path):
-    run_job(tmp_path, SCRIPTS / "save_deepspeed.py", ranks=2, env=UNWATCHED, python=PYTHON)
+    run_job(tmp_path, SCRIPTS / "save_deepspeed.py", ranks=2, env=UNWATCHED, warm=(PYTHON, "deepspeed"))
     for stage in (0, 2, 3):
         assert_good(tmp_path / f"stage_{stage}", "deepspeed", "valid")
         assert compare(tmp_path / "plain.pt", tmp_path / f"stage_{stage}").identical
@@ -46,7 +54,7 @@ def test_deepspeed_s_stages_compare_as_identical(tmp_path):
 
 
 def test_trainer_s_folders(tmp_path):
-    run_job(tmp_path, SCRIPTS / "save_trainer.py", env=UNWATCHED, python=PYTHON)
+    run_job(tmp_path, SCRIPTS / "save_trainer.py", env=UNWATCHED, warm=(PYTHON, "transformers.trainer"))
     newest = tmp_path / "full/checkpoint-2"
     for folder in (newest, tmp_path / "sharded"):
         assert_good(folder, "huggingface", "unverified")

@@ -19,8 +19,8 @@ test-servers: $(READY)
 	$(PYTEST) -m servers
 
 test-frameworks: $(READY)
-	set -e; for script in scripts/install/frameworks-*.sh; do bash $$script; done
-	$(PYTEST) -m frameworks -n 2 --dist worksteal
+	printf '%s\n' scripts/install/frameworks-*.sh | xargs -n 1 -P 3 bash
+	$(PYTEST) -m frameworks -n 2 --dist loadgroup
 
 test-gpu: $(READY)
 	$(PYTEST) -m gpu

@@ -77,6 +77,7 @@ def watched_kernel(tmp_path, python):
     return job.records(RankInfo)[0].kernel
 
 
+@pytest.mark.frameworks
 def test_a_wheel_serves_every_python_from_3_10_and_starts_by_the_variable(tmp_path, repository):
     output(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, repository)
     (wheel,) = tmp_path.glob("*.whl")
@@ -99,6 +100,7 @@ def test_a_wheel_serves_every_python_from_3_10_and_starts_by_the_variable(tmp_pa
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.frameworks
 def test_a_git_url_installs_without_a_compiler(tmp_path, repository):
     python = install(tmp_path / "venv", f"git+file://{repository}", CC="no-such-compiler")
 

@@ -129,6 +129,9 @@ def run_script():
 
 
 def leave():
+    # It ends the script's child processes, and was registered by torch's import, so its turn has not come.
+    if multiprocessing := sys.modules.get("multiprocessing.util"):
+        multiprocessing._exit_function()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)

@@ -24,7 +24,7 @@ TRAIN = """
         def explode(*_):
             raise ZeroDivisionError("a bug of ours")
 
-        startup.session().source.gradients = explode
+        startup.session().source.read_gradients = explode
 
     model, called, optimizer = set_up()
     for step in range(6):

@@ -1,6 +1,7 @@
 """One attempt of one run, as one agent sees it: from records to findings, stored and exported."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 from rankwatch.schema.agent import AgentGaps, AttemptJudged, Signal
 from rankwatch.schema.findings import Finding
-from rankwatch.schema.link import FINDINGS_REVISION_HEADER, INTERVAL_HEADER, FindingsReply
+from rankwatch.schema.link import AGENT_HEADER, FINDINGS_REVISION_HEADER, INTERVAL_HEADER, FindingsReply
 from rankwatch.schema.records import Attribute, Batch, RankInfo, Record, Source
 from rankwatch.settings.core import GATEWAY, TOKEN
 from rankwatch.settings.load import Settings
@@ -74,6 +75,7 @@ class Attempt:
         self.verdict_step = -1
         self.environment: dict[str, Attribute] = {}
         self._services = services
+        self._id = os.urandom(8).hex()
         self._interval = 1
         self._gaps: set[str] = set()
         self._stage: _Stage = "running"
@@ -112,7 +114,11 @@ class Attempt:
             self.telemetry.observe(batch.source, record)
 
     def reply_headers(self) -> dict[str, str]:
-        return {FINDINGS_REVISION_HEADER: self.ledger.revision, INTERVAL_HEADER: str(self._interval)}
+        return {
+            FINDINGS_REVISION_HEADER: self.ledger.revision,
+            INTERVAL_HEADER: str(self._interval),
+            AGENT_HEADER: self._id,
+        }
 
     def findings_reply(self) -> FindingsReply:
         return FindingsReply(self.ledger.findings, self.ledger.take_unprinted())

@@ -13,7 +13,13 @@ from rankwatch.export.sidecar import Sidecar
 from rankwatch.identity.placement import Identity
 from rankwatch.safety import guard
 from rankwatch.schema.findings import Finding
-from rankwatch.schema.link import FINDINGS_PATH, FINDINGS_REVISION_HEADER, INTERVAL_HEADER, FindingsReply
+from rankwatch.schema.link import (
+    AGENT_HEADER,
+    FINDINGS_PATH,
+    FINDINGS_REVISION_HEADER,
+    INTERVAL_HEADER,
+    FindingsReply,
+)
 from rankwatch.settings.core import AGENT, TOKEN
 from rankwatch.settings.load import Settings
 
@@ -35,9 +41,14 @@ class Delivery:
         self._link = Link(str(self.sidecar.socket_path if self.sidecar else address), settings[TOKEN])
         self._identity = identity
         self._introduce = introduce
-        self._introduced = False
+        # The agent that has had the rank's names, if one has, and what it has yet to be told of them.
+        self._known_to: str | None = None
+        self._introduction: deque[Request] = deque()
+        # Until something has left the outbox, that holds all that an agent needs.
+        self._is_whole = True
+        self._agent = ""
         self._outbox: deque[Request] = deque()
-        self._outbox_bytes = 0
+        self.outbox_bytes = 0
         self._revision: str | None = None
         self._findings_changed = False
         self._failing_since_s: float | None = None
@@ -46,9 +57,10 @@ class Delivery:
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
             self._outbox.append(request)
-            self._outbox_bytes += len(request.body)
-        while self._outbox_bytes > MAX_OUTBOX_BYTES:
+            self.outbox_bytes += len(request.body)
+        while self.outbox_bytes > MAX_OUTBOX_BYTES:
             self.dropped_records += self._take().records
+            self._known_to = None
 
     def send(self, given_up: Callable[[], bool]) -> bool:
         """Returns whether the outbox is empty."""
@@ -59,6 +71,7 @@ class Delivery:
                 accepted = self._post(request)
                 if given_up():
                     return False
+                self._known_to = self._agent if self._is_whole else self._known_to
                 self._take()
                 self.dropped_records += 0 if accepted else request.records
         except Unreachable as error:
@@ -100,15 +113,20 @@ class Delivery:
             guard.warn_once(f"{lost} records did not reach the agent ({self._last_failure})")
 
     def _connect(self) -> None:
-        """Whoever answers a new connection may be a new agent, which does not know this rank."""
-        if not self._link.connected:
-            self._introduced = False
-            if self.sidecar:
-                self.sidecar.ensure_running()
-        if not self._introduced:
-            for request in self._introduce():
-                self._post(request)
-            self._introduced = True
+        """Whoever answers a new connection may be a new agent, which does not know this rank. One that is
+        merely slow must not be sent all names again at each timeout."""
+        is_new = not self._link.connected
+        if is_new and self.sidecar:
+            self.sidecar.ensure_running()
+        if not self._is_whole and (is_new or self._known_to is None):
+            introduction = iter(self._introduce())
+            self._post(next(introduction))
+            # A Collector does not say which agent is behind it.
+            if self._known_to != self._agent or not self._agent:
+                self._known_to, self._introduction = self._agent, deque(introduction)
+        while self._introduction:
+            self._post(self._introduction[0])
+            self._introduction.popleft()
 
     def _post(self, request: Request) -> bool:
         reply = self._link.request(f"/v1/{request.signal}", request.body, _REQUEST_TIMEOUT_S)
@@ -121,14 +139,16 @@ class Delivery:
         return True
 
     def _read_headers(self, reply: Reply) -> None:
+        self._agent = reply.headers.get(AGENT_HEADER, self._agent)
         if (revision := reply.headers.get(FINDINGS_REVISION_HEADER)) not in (None, self._revision):
             self._revision, self._findings_changed = revision, True
         if (interval := reply.headers.get(INTERVAL_HEADER, "")).isdecimal():
             self.job_interval = max(int(interval), 1)
 
     def _take(self) -> Request:
+        self._is_whole = False
         request = self._outbox.popleft()
-        self._outbox_bytes -= len(request.body)
+        self.outbox_bytes -= len(request.body)
         return request
 
     def _note_failure(self, cause: str) -> None:

@@ -11,7 +11,7 @@ from rankwatch.export import otlp
 from rankwatch.export.step_metrics import StepMetrics
 from rankwatch.schema.codec import pack
 from rankwatch.schema.records import Batch, Event, RankInfo, Record, Source, Span
-from rankwatch.schema.steps import StepRecord
+from rankwatch.schema.steps import StepRecord, TrainingSwitch
 
 # With one record of up to 1 MB on top, a request stays well under the 4 MiB that receivers take.
 _BATCH_BYTES = 1 << 20
@@ -40,6 +40,15 @@ class Encoder:
 
     def requests(self, records: Sequence[Record]) -> Iterator[Request]:
         """Every record packed for the agent; spans and events also as OTLP that any Collector takes."""
+        start = 0
+        for at, record in enumerate(records):
+            if isinstance(record, TrainingSwitch):
+                yield from self._requests(records[start:at])
+                start, self._source = at, msgspec.structs.replace(self._source, training=record.training)
+                self._traced_steps.clear()
+        yield from self._requests(records[start:])
+
+    def _requests(self, records: Sequence[Record]) -> Iterator[Request]:
         spans, events = [], []
         for record in records:
             self._metrics.add(record)
@@ -59,8 +68,10 @@ class Encoder:
             yield Request("logs", otlp.logs_request(self._resource, run).SerializeToString())
 
     def introduction(self, sticky: Sequence[Record]) -> Iterator[Request]:
-        """Outside the numbered sequence, since it goes ahead of older batches."""
-        return self._packed(sticky, numbered=False)
+        """Outside the numbered sequence, since it goes ahead of older batches. The first record has a
+        request of its own, whose reply tells whether the agent needs the others."""
+        yield from self._packed(sticky[:1], numbered=False)
+        yield from self._packed(sticky[1:], numbered=False)
 
     def metrics(self, dropped_records: int) -> Request:
         readings = self._metrics.readings(time.time_ns(), dropped_records)

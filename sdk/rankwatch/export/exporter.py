@@ -52,6 +52,7 @@ class Exporter:
     def __init__(self, origin: Origin) -> None:
         self.identity: Identity | None = None
         self.period_s = 1.0
+        self.undelivered_bytes = 0
         self._origin = origin
         self._queue = origin.queue
         self._rendezvous = origin.rank.open_rendezvous()
@@ -142,7 +143,9 @@ class Exporter:
     def _flush(self, last: bool) -> bool:
         with self._encoding:
             self._encode(last)
+        self.undelivered_bytes = self._delivery.outbox_bytes
         delivered = self._delivery.send(lambda: self._abandoned)
+        self.undelivered_bytes = self._delivery.outbox_bytes
         self._origin.hear_job_interval(self._delivery.job_interval)
         return delivered
 

@@ -10,6 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -57,11 +58,12 @@ def key_values(attributes: Mapping[str, Attribute | None]) -> list[KeyValue]:
 
 def step_spans(source: Source, record: StepRecord) -> list[trace_pb2.Span]:
     """The step's own span, then one child for each phase."""
-    trace = trace_id(source.run, source.attempt, record.step)
-    parent = step_span_id(source.run, source.attempt, record.step, source.rank)
+    trace = trace_id(source.run, source.attempt, record.step, source.training)
+    parent = step_span_id(source.run, source.attempt, record.step, source.rank, source.training)
     attributes = {
         ITERATION_ATTRIBUTE: record.step,
         "dl.rank": source.rank,
+        "rankwatch.training": source.training or None,
         "rankwatch.loss": record.loss,
         "rankwatch.learning_rate": record.learning_rate,
         "rankwatch.gradient_norm": record.gradient_norm,
@@ -95,7 +97,9 @@ def step_spans(source: Source, record: StepRecord) -> list[trace_pb2.Span]:
 def span(source: Source, record: Span, under_step: bool = False) -> trace_pb2.Span:
     """`under_step`: the rank's span of that step is exported too, and becomes the parent."""
     message = trace_pb2.Span(
-        trace_id=os.urandom(16) if record.step is None else trace_id(source.run, source.attempt, record.step),
+        trace_id=os.urandom(16)
+        if record.step is None
+        else trace_id(source.run, source.attempt, record.step, source.training),
         span_id=os.urandom(8),
         name=record.name,
         kind=_INTERNAL,
@@ -105,7 +109,9 @@ def span(source: Source, record: Span, under_step: bool = False) -> trace_pb2.Sp
         attributes=key_values({**record.attributes, ITERATION_ATTRIBUTE: record.step}),
     )
     if under_step and record.step is not None:
-        message.parent_span_id = step_span_id(source.run, source.attempt, record.step, source.rank)
+        message.parent_span_id = step_span_id(
+            source.run, source.attempt, record.step, source.rank, source.training
+        )
     if record.error is not None:
         message.status.code = trace_pb2.Status.STATUS_CODE_ERROR
         message.status.message = record.error
@@ -128,6 +134,7 @@ def finding_log(source: Source, finding: Finding) -> logs_pb2.LogRecord:
     if finding.tensor is not None:
         attributes["rankwatch.finding.tensor"] = finding.tensor
     event = Event(name=FINDING_EVENT, time_ns=finding.time_ns, step=finding.step, attributes=attributes)
+    source = replace(source, training=finding.training)
     return _log(source, event, finding.message, finding.severity, next(iter(finding.ranks), None))
 
 
@@ -145,9 +152,9 @@ def _log(source: Source, event: Event, body: str, severity: str, rank: int | Non
         ),
     )
     if event.step is not None:
-        message.trace_id = trace_id(source.run, source.attempt, event.step)
+        message.trace_id = trace_id(source.run, source.attempt, event.step, source.training)
         if rank is not None:
-            message.span_id = step_span_id(source.run, source.attempt, event.step, rank)
+            message.span_id = step_span_id(source.run, source.attempt, event.step, rank, source.training)
     return message
 
 

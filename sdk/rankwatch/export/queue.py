@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from rankwatch.schema.records import Event, Record, Span
+from rankwatch.schema.tensors import TensorTable
 
 MAX_QUEUED_BYTES = 16 << 20
 # Roughly what a step or an event holds in Python objects while it waits.
@@ -33,6 +34,10 @@ class RecordQueue:
         self._items: deque[Record | Deferred] = deque()
         # Each counter has its own writing side; a lost update only shifts the bound by one item.
         self._put_bytes = self._taken_bytes = 0
+
+    @property
+    def held_bytes(self) -> int:
+        return self._put_bytes - self._taken_bytes
 
     def put(self, item: Record | Deferred, sticky_key: Hashable | None = None) -> None:
         held_bytes = self._put_bytes - self._taken_bytes
@@ -71,6 +76,8 @@ class RecordQueue:
 def _size(item: Record | Deferred) -> int:
     if isinstance(item, Deferred):
         return _SMALL_ITEM_BYTES + item.size_bytes
+    if isinstance(item, TensorTable):
+        return len(item.packed_stats) * 9 // 8
     if isinstance(item, Event | Span):
         return _SMALL_ITEM_BYTES + sum(
             len(value) for value in item.attributes.values() if isinstance(value, str)

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from rankwatch.schema import steps
 from rankwatch.schema.catalogue import Metric
-from rankwatch.schema.records import Attribute, RankExit, Reading, Record
+from rankwatch.schema.records import NOT_BY_STEP, STEPS_SEEN, Attribute, Coverage, RankExit, Reading, Record
 from rankwatch.schema.steps import StepRecord
 
 _MAX_SERIES = 512
@@ -25,6 +25,9 @@ class StepMetrics:
             self._add_step(record)
         elif isinstance(record, Reading):
             self._keep(record.metric, record.value, record.attributes)
+        elif isinstance(record, Coverage) and (seen := record.checked.get(STEPS_SEEN)):
+            for check in record.checked.keys() - {STEPS_SEEN, *NOT_BY_STEP}:
+                self._set(steps.COVERAGE, min(record.checked[check] / seen, 1.0), check=check)
         elif isinstance(record, RankExit):
             self._finished = True
 

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from rankwatch.frameworks.torch import adapter
-from rankwatch.frameworks.torch.adapting import End, begin_evaluation, follow_count, settings_of
+from rankwatch.frameworks.torch.adapting import End, begin_evaluation, settings_of
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.probes.saves import saves
 from rankwatch.safety.patching import when_imported
@@ -47,7 +47,7 @@ class _Fitting:
     def _on_hook(self, trainer: Any, hook_name: str, *_: Any, **__: Any) -> None:
         if hook_name in ("on_train_start", "on_train_batch_start"):
             # Its loggers' count. It is `global_step`, except that several optimizers count once.
-            follow_count(self._session, trainer.fit_loop.epoch_loop._batches_that_stepped)
+            self._session.follow_count(trainer.fit_loop.epoch_loop._batches_that_stepped)
         if hook_name == "on_train_start":
             config = {
                 "strategy": type(trainer.strategy).__name__,
@@ -62,7 +62,7 @@ class _Fitting:
         session = self._session
         if not (session.is_open and strategy.lightning_module.automatic_optimization):
             return None
-        if session.step.checked:
+        if session.step.plan.details:
             adapter(session).source.refresh()
         session.begin_phase(FORWARD)
         return lambda _: session.end_phase(FORWARD)

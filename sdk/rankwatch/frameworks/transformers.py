@@ -26,13 +26,13 @@ def install(session: Session) -> None:
 
 
 def _follow_trainer(session: Session, module: ModuleType) -> None:
-    from rankwatch.frameworks.torch.adapting import End, begin_evaluation, follow_count, settings_of
+    from rankwatch.frameworks.torch.adapting import End, begin_evaluation, settings_of
     from rankwatch.frameworks.torch.patching import observe
     from rankwatch.probes.saves import saves
 
     def on_event(handler: Any, event: str, args: Any, state: Any, *_: Any, **details: Any) -> None:
         if event in ("on_train_begin", "on_step_begin"):
-            follow_count(session, state.global_step)
+            session.follow_count(state.global_step)
         if event == "on_train_begin":
             model_type = getattr(getattr(handler.model, "config", None), "model_type", None)
             config = {**settings_of(args, _ARGUMENTS), "model_type": model_type}

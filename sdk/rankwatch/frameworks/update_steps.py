@@ -72,7 +72,7 @@ class UpdateSteps(Probe, TensorSource):
             return
         self._ends.before_update(update.key)
         if not (session.steps_done or session.step.updated or session.step.number):
-            session.set_step(update.steps_before())
+            session.number_first_step(update.steps_before)
         self.watch(update.key, update.weights, update.describe)
         session.before_update(update, update.learning_rate, update.phase)
 

@@ -51,8 +51,8 @@ class Controls(Probe):
 
     def _apply(self, changed: list[Setting[Any]]) -> None:
         recorder, settings = self.recorder, self.recorder.settings
-        if INTERVAL in changed or BUDGET in changed:
-            recorder.schedule.configure(settings[INTERVAL], settings[BUDGET])
+        if INTERVAL in changed or BUDGET in changed or REPLAY_PERCENT in changed:
+            recorder.schedule.configure(settings[INTERVAL], settings[BUDGET], settings[REPLAY_PERCENT])
         if GRADIENT_NORM_LIMIT in changed or MAGNITUDE_LIMIT in changed:
             limits = Limits(gradient_norm=settings[GRADIENT_NORM_LIMIT], magnitude=settings[MAGNITUDE_LIMIT])
             recorder.emit(limits, "limits")

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from rankwatch.schema.steps import StepRecord
+from rankwatch.schema.steps import GRADIENTS, StepRecord
 from rankwatch.schema.tensors import GRADIENT
 from rankwatch.session.probe import Probe
 from rankwatch.session.step import Step
@@ -12,23 +12,21 @@ from rankwatch.tensors import read_later
 
 class Gradients(Probe):
     name = "gradient"
-    only_checked_steps = True
+    work = GRADIENTS
     _counted_step: int | None = None
 
     def before_update(self, step: Step, optimizer: Any) -> None:
-        if not step.checked:
-            return
         source = self.recorder.source
-        gradients = source.gradients(optimizer)
+        listing, measurement = source.read_gradients(optimizer)
         unread_scale = source.gradient_scale(optimizer)
         scale = None if unread_scale is None else read_later(unread_scale)
-        measurement = self.recorder.tables.record(GRADIENT, step.number, gradients, scale=scale)
-        if measurement is None:
+        self.recorder.tables.put_listed(GRADIENT, step.number, listing, measurement, scale=scale)
+        if not listing.infos:
             self.recorder.coverage.miss("gradients", source.why_no_gradients)
             return
-        if self._counted_step != step.number:
-            self._counted_step = step.number
-            self.recorder.coverage.count("gradients", len(gradients))
+        if self._counted_step != self.recorder.steps_done:
+            self._counted_step = self.recorder.steps_done
+            self.recorder.coverage.count("gradients", len(listing.infos))
 
         def add_to_norm(record: StepRecord) -> None:
             stats = measurement.stats()
@@ -37,5 +35,5 @@ class Gradients(Probe):
             record.gradient_norm = math.hypot(record.gradient_norm or 0, norm) if finite else math.nan
 
         # A shard's norm is not the model's, and the user's own figure from before clipping is better.
-        if step.gradient_norm is None and not any(gradient.info.shard for gradient in gradients):
+        if step.gradient_norm is None and not listing.has_shards:
             step.defer(measurement, add_to_norm)

@@ -36,7 +36,7 @@ class Inputs(Probe):
         self._room = 0
 
     def step_begin(self, step: Step) -> None:
-        wanted = step.checked or self.recorder.steps_done < self._first_steps
+        wanted = step.plan.details or self.recorder.steps_in_training < self._first_steps
         self._states = _random_states() if wanted else None
         self._batch, self._room = [], _MAX_TENSORS_PER_STEP if wanted else 0
         self.recorder.want_batches(wanted)

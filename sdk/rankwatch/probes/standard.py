@@ -8,10 +8,20 @@ from rankwatch.probes.inputs import Inputs
 from rankwatch.probes.lost_time import LostTime
 from rankwatch.probes.progress import Progress
 from rankwatch.probes.saves import Saves
-from rankwatch.probes.weights import Weights
+from rankwatch.probes.weights import OptimizerState, Weights
 from rankwatch.session.recorder import Recorder
 
-CHECKS = (Weights, IdleParameters, Gradients, EnvironmentProbe, Inputs, LostTime, Saves, Controls)
+CHECKS = (
+    Weights,
+    OptimizerState,
+    IdleParameters,
+    Gradients,
+    EnvironmentProbe,
+    Inputs,
+    LostTime,
+    Saves,
+    Controls,
+)
 
 
 def install_probes(recorder: Recorder) -> None:

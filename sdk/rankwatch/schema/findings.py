@@ -48,6 +48,10 @@ class Finding(Record):
     id: str = ""
     time_ns: int = 0
     attempt: int = 0
+    training: int = 0
+    # Where the suspects run. A device is a GPU's UUID where that is known.
+    hosts: list[str] = []
+    devices: list[str] = []
 
     def line(self) -> str:
         """As printed on the job's stderr."""
@@ -58,7 +62,20 @@ class Finding(Record):
         return {field: strict_json(getattr(self, field)) for field in _JSON_FIELDS}
 
 
-_JSON_FIELDS = ("kind", "severity", "step", "ranks", "tensor", "message", "evidence", "attempt", "time_ns")
+_JSON_FIELDS = (
+    "kind",
+    "severity",
+    "step",
+    "ranks",
+    "tensor",
+    "message",
+    "evidence",
+    "attempt",
+    "time_ns",
+    "training",
+    "hosts",
+    "devices",
+)
 
 
 def printable(text: str) -> str:

@@ -11,6 +11,8 @@ from rankwatch.schema.findings import Finding
 FINDINGS_REVISION_HEADER = "rankwatch-findings"
 # The longest check interval that any rank of the job asks for.
 INTERVAL_HEADER = "rankwatch-interval"
+# Changes when another agent, which may not know the rank, takes over.
+AGENT_HEADER = "rankwatch-agent"
 
 # GET with `run` and `attempt`; with `settle=STEP&timeout=SECONDS` it first waits for the verdict on
 # that step. The reply is a FindingsReply in MessagePack.

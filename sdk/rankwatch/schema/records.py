@@ -13,19 +13,29 @@ Attribute = str | bool | int | float
 LAUNCH_VARIABLE = "_RANKWATCH_LAUNCH_ID"
 # The key in `Coverage.checked` that counts every step.
 STEPS_SEEN = "steps"
+# Its keys that count something other than steps.
+NOT_BY_STEP = (
+    "checkpoint saves",
+    "checkpoint loads",
+    "checks before a save",
+    "final weights",
+    "known-answer product",
+)
 
 
 class Record(msgspec.Struct, tag_field="_", tag=True, kw_only=True, omit_defaults=True):
     """One fact about a run. The class name is its tag on the wire."""
 
 
-class Source(msgspec.Struct, frozen=True):
+class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     """Who a batch comes from."""
 
     run: str
     attempt: int
     rank: int | None  # None: an agent, or a process whose rank is unknown
     node: str
+    # A process that trains several models in turn, as a sweep does, counts the steps of each apart.
+    training: int = 0
 
 
 class Batch(msgspec.Struct):

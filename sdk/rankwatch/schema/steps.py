@@ -14,6 +14,10 @@ DATA, FORWARD, BACKWARD, OPTIMIZER = "data", "forward", "backward", "optimizer"
 # One compiled call that holds forward, backward and the update.
 COMPILED = "compiled"
 
+# The kinds of work that a step's plan can hold, in the order in which they get the budget. "details" is each
+# gradient before its reduction, Adam's bound, recomputation and the step's inputs.
+WEIGHTS, STATE, GRADIENTS, REPLAY, DETAILS = WORK = ("weights", "state", "gradients", "replay", "details")
+
 # Backends choke on traces of many thousand spans. Ranks above this join only a finding's trace.
 MAX_RANKS_PER_TRACE = 64
 
@@ -44,21 +48,43 @@ class StepRecord(Record):
     local_seconds: float | None = None
     # Numbers from `rankwatch.log` and from the framework's own logging.
     logged: dict[str, float] = {}
+    # Its weights were read before its update.
     checked: bool = False
     # The rank sent this step's spans itself.
     traced: bool = False
-    # The check interval that this rank's budget asks for.
+    # The interval for reading weights that this rank's budget asks for.
     interval: int = 1
+    # The step's plan, with a bit for each of WORK. The first release left it out, and checked all or nothing.
+    work: int = 0
+    # The budget made the plan. With an interval that the user has set, nothing is thinned.
+    automatic: bool = False
+
+    def planned(self, work: str) -> bool:
+        return bool(self.work >> WORK.index(work) & 1) if self.work else self.checked
 
 
-def trace_id(run: str, attempt: int, step: int) -> bytes:
+class TrainingSwitch(Record):
+    """The rank's records belong to another training from here on, and their `Source` says so too."""
+
+    training: int
+    # The number of the step under way, in that training.
+    step: int
+    time_ns: int
+
+
+def trace_id(run: str, attempt: int, step: int, training: int = 0) -> bytes:
     """One step is one trace on all ranks, with no exchange between them."""
-    return hashlib.blake2b(f"{run}\0{attempt}\0{step}".encode(), digest_size=16).digest()
+    return hashlib.blake2b(_step_key(run, attempt, step, training), digest_size=16).digest()
 
 
-def step_span_id(run: str, attempt: int, step: int, rank: int | None) -> bytes:
+def step_span_id(run: str, attempt: int, step: int, rank: int | None, training: int = 0) -> bytes:
     """Derived too, so that the agent can hang findings and saves under a rank's step span."""
-    return hashlib.blake2b(f"{run}\0{attempt}\0{step}\0{rank}".encode(), digest_size=8).digest()
+    key = _step_key(run, attempt, step, training) + f"\0{rank}".encode()
+    return hashlib.blake2b(key, digest_size=8).digest()
+
+
+def _step_key(run: str, attempt: int, step: int, training: int) -> bytes:
+    return (f"{run}\0{attempt}\0{step}" + (f"/{training}" if training else "")).encode()
 
 
 STEP = Metric("rankwatch.train.step", "gauge", "{step}", "The latest finished step.")
@@ -79,7 +105,12 @@ NON_FINITE_STEPS = Metric(
     "rankwatch.train.non_finite_steps", "counter", "{step}", "Steps with a non-finite loss or local gradient."
 )
 SKIPPED_STEPS = Metric("rankwatch.train.skipped_steps", "counter", "{step}", "Steps a loss scaler skipped.")
-CHECK_INTERVAL = Metric("rankwatch.sdk.check_interval", "gauge", "{step}", "Steps between checked steps.")
+CHECK_INTERVAL = Metric(
+    "rankwatch.sdk.check_interval", "gauge", "{step}", "Steps between two readings of the weights."
+)
+COVERAGE = Metric(
+    "rankwatch.sdk.coverage", "gauge", "", "Share of the rank's steps that a check has covered.", ("check",)
+)
 DROPPED_RECORDS = Metric(
     "rankwatch.sdk.dropped_records", "counter", "{record}", "Records that a rank could not deliver."
 )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from rankwatch.safety import guard
 from rankwatch.schema.findings import Finding
+from rankwatch.session.plan import EVERYTHING, Plan
 from rankwatch.session.step import Step
 
 if TYPE_CHECKING:
@@ -25,8 +26,8 @@ class Probe:
 
     # How warnings and coverage name it: "the ... probe".
     name: ClassVar[str]
-    # On an unchecked step it then hears nothing of the step, its phases or its updates.
-    only_checked_steps: ClassVar[bool] = False
+    # One of `schema.steps.WORK`. It then hears only of steps whose plan has that, and its time is billed.
+    work: ClassVar[str | None] = None
 
     def __init__(self, recorder: "Recorder") -> None:
         self.recorder = recorder
@@ -40,7 +41,7 @@ class Probe:
         """This process turned out to be a rank."""
 
     def step_begin(self, step: Step) -> None:
-        """`step.number` and `step.checked` can still change, if the framework resumes from a later count."""
+        """`step.number` and `step.plan` can still change, if the framework resumes from a later count."""
 
     def phase_begin(self, name: str) -> None:
         pass
@@ -54,8 +55,11 @@ class Probe:
     def before_update(self, step: Step, optimizer: Any) -> None:
         """Once for each optimizer, also when a loss scaler skips it. None where there is no optimizer."""
 
+    def after_last_update(self, step: Step) -> None:
+        """It goes by the plan of the next step, which compares with what is read here."""
+
     def step_end(self, step: Step) -> None:
-        """All updates are done. `step.precedes_check` is set."""
+        """All updates are done."""
 
     def batch(self, origin: str, value: Any) -> None:
         """The step was given `value`: a loader's "batch", or the model's "input". Keep no reference."""
@@ -76,45 +80,59 @@ class Probe:
         """The process is exiting; what is emitted here is still delivered."""
 
 
-_Calls = dict[str, list[tuple[str, Callable[..., None]]]]
+# By event: the part, the method, and the work that it is billed to.
+_Calls = dict[str, list[tuple[str, Callable[..., None], str | None]]]
 
 
 class Probes:
-    def __init__(self) -> None:
-        # Time spent in probes on the training thread, which the schedule holds to the budget.
-        self.spent_s = 0.0
+    """`spent_s` gets the time that each kind of work takes on the training thread."""
+
+    def __init__(self, spent_s: dict[str, float]) -> None:
         # By event, those who hear of it in this step. Asking here first saves a call.
         self.due: _Calls = {}
-        self._step_is_checked = True
+        # Time that the host spends while a device has work left costs the job nothing.
+        self.is_device_busy: Callable[[], bool] = bool
+        self._spent_s = spent_s
+        self._plan = EVERYTHING
         self._groups: dict[Group, list[Probe]] = {group: [] for group in get_args(Group)}
-        self._calls: _Calls = {}
-        self._unchecked_calls: _Calls = {}
+        self._by_plan: dict[Plan, _Calls] = {}
+        self._all: _Calls = {}
 
     def add(self, group: Group, probe: Probe) -> None:
         self._groups[group].append(probe)
-        probes = [each for members in self._groups.values() for each in members]
-        self._calls = _by_event(probes)
-        self._unchecked_calls = _by_event([each for each in probes if not each.only_checked_steps])
-        self.note_step(self._step_is_checked)
+        self._by_plan, self._all = (
+            {},
+            _by_event([each for members in self._groups.values() for each in members]),
+        )
+        self.follow(self._plan)
 
-    def note_step(self, is_checked: bool) -> None:
-        self._step_is_checked = is_checked
-        self.due = self._calls if is_checked else self._unchecked_calls
+    def follow(self, plan: Plan) -> None:
+        self._plan, self.due = plan, self.calls_for(plan)
 
-    def call(self, event: str, *arguments: Any) -> None:
-        began = perf_counter()
+    def calls_for(self, plan: Plan) -> _Calls:
+        if (calls := self._by_plan.get(plan)) is None:
+            calls = self._by_plan[plan] = {
+                event: planned
+                for event, each in self._all.items()
+                if (planned := [call for call in each if call[2] is None or getattr(plan, call[2])])
+            }
+        return calls
+
+    def call(self, event: str, *arguments: Any, due: _Calls | None = None) -> None:
         # The guard is written out, since this runs several times in every step.
-        for part, method in self.due.get(event, ()):
+        for part, method, work in (self.due if due is None else due).get(event, ()):
             if part not in guard.disabled:
                 try:
+                    began = perf_counter()
                     method(*arguments)
+                    if work and not self.is_device_busy():
+                        self._spent_s[work] += perf_counter() - began
                 except Exception as error:
                     guard.fail(part, error)
-        self.spent_s += perf_counter() - began
 
     def call_untimed(self, event: str, *arguments: Any) -> None:
         """For an event outside the step: it reaches every probe, and may come from any thread."""
-        for part, method in self._calls.get(event, ()):
+        for part, method, _ in self._all.get(event, ()):
             guard.guarded(part)(method)(*arguments)
 
 
@@ -123,5 +141,5 @@ def _by_event(probes: list[Probe]) -> _Calls:
     for probe in probes:
         for event, default in vars(Probe).items():
             if callable(default) and event[0] != "_" and getattr(type(probe), event) is not default:
-                calls[event].append((probe.part, getattr(probe, event)))
+                calls[event].append((probe.part, getattr(probe, event), probe.work))
     return dict(calls)

@@ -30,6 +30,9 @@ from rankwatch.tensors.watched import TensorSource
 if TYPE_CHECKING:
     from rankwatch.export.exporter import Exporter
 
+# These raise the plan at any severity.
+_SUSPICIOUS_KINDS = ("spike", "hardware", "recompute_mismatch")
+
 
 class Recorder:
     """Made in every process that imports a framework. It starts, with a thread and an agent, only when
@@ -39,7 +42,7 @@ class Recorder:
     def __init__(self, settings: Settings) -> None:
         guard.set_strict(settings[STRICT])
         self.settings = settings
-        self.schedule = Schedule(settings[INTERVAL], settings[BUDGET])
+        self.schedule = Schedule(settings[INTERVAL], settings[BUDGET], self._backlog_bytes)
         self.coverage = CoverageLog()
         self.queue = RecordQueue()
         self.tables = TableRecorder(self.queue, self.coverage, self.schedule)
@@ -47,13 +50,15 @@ class Recorder:
         self.source = TensorSource()
         self.runtime = Runtime()
         self.step = first_step()
-        self.steps_done = 0
+        # Of the process, and of the training under way.
+        self.steps_done = self.steps_in_training = 0
+        self.training = 0
         self.is_open = True
         self.wants_batches = True
         # The words of the progress page. A list stands in until there is one.
         self.progress: memoryview | list[int] = [0] * WORDS
         self.exporter: Exporter | None = None
-        self._probes = Probes()
+        self._probes = Probes(self.schedule.spent_s)
         self._open_phases: dict[str, int] = {}
         # Asked several times in each step, so it runs no Python code.
         self.in_phase: Callable[[str], bool] = self._open_phases.__contains__
@@ -118,9 +123,16 @@ class Recorder:
     def use_progress_page(self, words: memoryview) -> None:
         self.progress = words
 
-    def spend(self, seconds: float) -> None:
-        """Bill time that a probe's own hook took on the training thread."""
-        self._probes.spent_s += seconds
+    def spend(self, work: str, seconds: float) -> None:
+        """Bill time that a probe's own hook took on the training thread, if the plan asked for that work."""
+        if getattr(self.step.plan, work) and not self._probes.is_device_busy():
+            self.schedule.spent_s[work] += seconds
+
+    def overlap_with(self, is_device_busy: Callable[[], bool]) -> None:
+        self._probes.is_device_busy = is_device_busy
+
+    def _backlog_bytes(self) -> int:
+        return self.queue.held_bytes + (self.exporter.undelivered_bytes if self.exporter else 0)
 
     # Recording. These may be called from any thread, also before the process is a rank.
 
@@ -178,10 +190,19 @@ class Recorder:
         self._probes.call_untimed("background")
 
     def hear_findings(self, findings: list[Finding]) -> None:
+        if any(
+            found.severity != "info" or found.kind in _SUSPICIOUS_KINDS
+            for found in findings
+            if self._is_ours(found)
+        ):
+            self.schedule.suspect()
         self._probes.call_untimed("new_findings", findings)
 
+    def _is_ours(self, finding: Finding) -> bool:
+        return self.identity is not None and finding.attempt == self.identity.attempt
+
     def hear_job_interval(self, interval: int) -> None:
-        self.schedule.job_interval = interval
+        self.schedule.follow_job(interval)
 
     def coverage_record(self, dropped_records: int) -> Coverage:
         return self.coverage.to_record(dropped_records)

@@ -1,70 +1,185 @@
-"""Chooses the steps on which every tensor is checked."""
+"""Makes each step's plan."""
 
-import math
 from collections import deque
+from collections.abc import Callable
 from typing import Literal
 
-# Part of a check's cost is not seen: the caches that it empties, and the garbage that it leaves.
-_LARGEST_SHARE = 0.7
-# About what an unchecked step costs, export included. It comes out of the budget first.
-_EVERY_STEP_S = 0.0008
-# Steps that are too short to pay for that are still checked.
-_SMALLEST_SHARE = 0.1
-# Charges arrive in lumps, about once a second, so they are averaged over the checks of a few seconds.
-_CHARGE_MEMORY_S = 5.0
+from rankwatch.schema.steps import DETAILS, GRADIENTS, REPLAY, STATE, WEIGHTS, WORK
+from rankwatch.session.budget import PERIODIC, Cost, divide, usual
+from rankwatch.session.plan import EVERYTHING, NOTHING, Plan
+
+# About what the hooks of any step cost, export included. It comes out of the budget first.
+_EVERY_STEP_S = 0.00025
+# A training opens with all work, which also measures it, and then reads on while that stays this cheap.
+_OPENING_STEPS = 3
+_CHEAP_OPENING_STEPS, _CHEAP_OPENING_S = 16, 0.05
+_REPLAN_S = 0.25
+_TRACE_PERIOD_S = 5.0
+# Replay may save up for an operator that costs this many steps' allowance.
+_REPLAY_SAVINGS_STEPS = 256
+# Suspicion lasts to the end of the next block of so many steps, which ranks that hear of it apart share.
+_SUSPICION_STEPS = 8
+# A job that keeps giving warnings gets this many in a row, and then one in so many steps.
+_SUSPICIONS_IN_A_ROW, _STEPS_PER_SUSPICION = 3, 1024
+_BACKLOG_BYTES = 4 << 20
+_SUSPICIOUS = EVERYTHING._replace(suspicious=True)
 
 
 class Schedule:
     """Automatic intervals are powers of two, so a rank that checks less often still shares its checked
-    steps with the others."""
+    steps with the others. `backlog_bytes` tells how much the agent has yet to take."""
 
-    def __init__(self, interval: int | Literal["auto"], budget_percent: float) -> None:
-        self.configure(interval, budget_percent)
-        # The longest interval that any rank of the job asks for, as the agent last said.
-        self.job_interval = 1
-        # Their medians count: a save, an evaluation or a kernel's build says nothing of what is to come.
+    def __init__(
+        self, interval: int | Literal["auto"], budget_percent: float, backlog_bytes: Callable[[], int] = int
+    ) -> None:
+        # The training thread's seconds for each kind of work, since that last ended a step.
+        self.spent_s = dict.fromkeys(WORK, 0.0)
+        # What replay may spend from here on. It may go below zero.
+        self.replay_credit_s = 0.0
+        self._backlog_bytes = backlog_bytes
+        self._job_interval = self._backlog_interval = self._trace_interval = 1
+        self._is_suspected = False
+        self._suspicious_until = self._steps = self._suspicion_paid_by = 0
+        self._since_replan_s = self._replay_s = 0.0
+        self._host_is_ahead = False
+        self._replay_percent: float | None = None
         self._step_times_s: deque[float] = deque(maxlen=15)
-        self._check_costs_s: deque[float] = deque(maxlen=3)
-        self._unbilled_s: deque[float] = deque(maxlen=4096)
-        self._charged_s = self._charged_checks = self._since_check_s = 0.0
+        self._device_step_times_s: deque[float] = deque(maxlen=15)
+        self.configure(interval, budget_percent)
+        self.open_training()
 
-    def configure(self, interval: int | Literal["auto"], budget_percent: float) -> None:
+    def configure(
+        self, interval: int | Literal["auto"], budget_percent: float, replay_percent: float | None = None
+    ) -> None:
+        """With `replay_percent`, replay is one of the details, and has no share of its own."""
         self.automatic = interval == "auto"
-        self.wanted = 1 if interval == "auto" else interval
+        self.intervals = dict.fromkeys(PERIODIC, 1 if interval == "auto" else interval)
         self._budget = budget_percent / 100
+        self._replay_percent = replay_percent
 
-    def is_checked(self, step: int) -> bool:
-        return step % (max(self.wanted, self.job_interval) if self.automatic else self.wanted) == 0
+    def open_training(self) -> None:
+        """Another model has other costs."""
+        self._costs = {work: Cost() for work in PERIODIC}
+        self.intervals = dict.fromkeys(PERIODIC, 1) if self.automatic else self.intervals
+        self._opened_at, self._opening_s = self._steps, 0.0
+        self._step_times_s.clear()
+        self._device_step_times_s.clear()
 
-    def charge(self, seconds: float) -> None:
-        """Bill work that the training thread did not wait for (device, export) to the checks. Any thread."""
-        self._unbilled_s.append(seconds)
+    @property
+    def wanted(self) -> int:
+        """The interval for weights that this rank asks for."""
+        return max(self.intervals[WEIGHTS], self._backlog_interval if self.automatic else 1)
 
-    def note_step(self, training_s: float) -> None:
-        self._since_check_s += training_s
-        self._step_times_s.append(training_s)
+    def plan(self, step: int) -> Plan:
+        intervals = self.intervals
+        if not self.automatic:
+            return NOTHING if step % intervals[WEIGHTS] else EVERYTHING
+        if self._is_suspected:
+            self._raise(step)
+        if self._steps < self._suspicious_until:
+            return _SUSPICIOUS
+        age = self._steps - self._opened_at
+        if age < _OPENING_STEPS:
+            return EVERYTHING
+        is_opening = age < _CHEAP_OPENING_STEPS and self._opening_s < _CHEAP_OPENING_S
+        is_due = not step % max(intervals[WEIGHTS], self._job_interval, self._backlog_interval)
+        is_due = is_due and self._agent_keeps_up()
+        details = is_due and not step % intervals[DETAILS]
+        return Plan(
+            is_opening or is_due,
+            is_opening or (is_due and not step % intervals[STATE]),
+            is_opening or details or (is_due and not step % intervals[GRADIENTS]),
+            self.replay_credit_s > 0 if self._replay_percent is None else details,
+            details,
+            is_opening or not step % self._trace_interval,
+        )
 
-    def note_check(self, cost_s: float) -> None:
-        kept = math.exp(-self._since_check_s / _CHARGE_MEMORY_S)
-        self._since_check_s = 0.0
-        self._charged_checks = self._charged_checks * kept + 1
-        self._charged_s *= kept
-        while self._unbilled_s:
-            self._charged_s += self._unbilled_s.popleft()
-        self._check_costs_s.append(cost_s)
-        if not self.automatic or not self._step_times_s:
+    def begin_next(self, step_s: float, step: int) -> Plan:
+        """As a step of `step_s` ends: the plan of the next, whose number is `step`."""
+        self._steps += 1
+        self._step_times_s.append(step_s)
+        self._since_replan_s += step_s
+        if self._since_replan_s >= _REPLAN_S or self._steps - self._opened_at == _OPENING_STEPS:
+            self._replan()
+        if self.replay_credit_s < self._replay_s * _REPLAY_SAVINGS_STEPS:
+            self.replay_credit_s += self._replay_s
+        return self.plan(step)
+
+    def note_costs(self, plan: Plan) -> None:
+        """Once a step with this plan has ended."""
+        spent_s = self.spent_s
+        if plan.replay:
+            if self._replay_percent is not None:
+                spent_s[DETAILS] += spent_s[REPLAY]
+            elif plan != EVERYTHING and not plan.suspicious:
+                self.replay_credit_s -= spent_s[REPLAY]
+            spent_s[REPLAY] = 0.0
+        if plan.weights:
+            for work, planned in zip(PERIODIC, (True, plan.state, plan.gradients, plan.details), strict=True):
+                if planned:
+                    cost = self._costs[work]
+                    cost.host_s.append(spent_s[work])
+                    cost.new_samples += 1
+                    self._opening_s += spent_s[work] * (self._steps - self._opened_at > _OPENING_STEPS)
+                    spent_s[work] = 0.0
+
+    # These may be called from any thread.
+
+    def charge(self, work: str, step: int, seconds: float) -> None:
+        """Bill a device's time for the work of a step."""
+        if work != REPLAY:
+            self._costs[work].charge(step, seconds)
+        elif self._replay_percent is not None:
+            self._costs[DETAILS].charge(step, seconds)
+        else:
+            # What was not the budget's choice is not the budget's debt.
+            self.replay_credit_s = max(
+                self.replay_credit_s - seconds, -self._replay_s * _REPLAY_SAVINGS_STEPS
+            )
+
+    def note_device_step(self, seconds: float, host_is_ahead: bool) -> None:
+        """A host that runs ahead of its device sees most steps as far shorter than they are."""
+        self._device_step_times_s.append(seconds)
+        self._host_is_ahead = host_is_ahead
+
+    def follow_job(self, interval: int) -> None:
+        """The longest interval for weights that any rank of the job asks for."""
+        self._job_interval = interval
+
+    def suspect(self) -> None:
+        """Do all work on the next few steps."""
+        self._is_suspected = True
+
+    def _raise(self, step: int) -> None:
+        self._is_suspected = False
+        owed_steps = max(self._suspicion_paid_by - self._steps, 0)
+        if (
+            self._steps >= self._suspicious_until
+            and owed_steps <= (_SUSPICIONS_IN_A_ROW - 1) * _STEPS_PER_SUSPICION
+        ):
+            self._suspicion_paid_by = self._steps + owed_steps + _STEPS_PER_SUSPICION
+            self._suspicious_until = self._steps + 2 * _SUSPICION_STEPS - step % _SUSPICION_STEPS
+
+    def _agent_keeps_up(self) -> bool:
+        backlog = self._backlog_bytes()
+        if backlog > _BACKLOG_BYTES:
+            self._backlog_interval = min(2 * max(self._backlog_interval, self.intervals[WEIGHTS]), 1024)
+        elif self._backlog_interval > 1 and backlog < _BACKLOG_BYTES // 4:
+            self._backlog_interval //= 2
+        return backlog <= _BACKLOG_BYTES
+
+    def _replan(self) -> None:
+        self._since_replan_s = 0.0
+        step_s = usual(list(self._device_step_times_s) or self._step_times_s)
+        self._trace_interval = 1 << int(_TRACE_PERIOD_S / max(step_s, 1e-4)).bit_length()
+        costs_s = {work: cost.usual_s() for work, cost in self._costs.items()}
+        every_step_s = 0.0 if self._host_is_ahead else _EVERY_STEP_S
+        intervals, self._replay_s = divide(
+            self._budget * step_s, every_step_s, costs_s, self.intervals, self._replay_percent is None
+        )
+        if not self.automatic or self._steps - self._opened_at < _OPENING_STEPS:
             return
-        usual_s = _lower_median(self._check_costs_s) + self._charged_s / self._charged_checks
-        budget_s = self._budget * _lower_median(self._step_times_s)
-        needed = usual_s / max(_LARGEST_SHARE * budget_s - _EVERY_STEP_S, _SMALLEST_SHARE * budget_s)
-        # One doubling at a time: a check that was slow once must not put the next one out of sight.
-        if needed > self.wanted:
-            self.wanted *= 2
-        # The margin keeps a cost near a power of two from flipping the interval at each check.
-        while self.wanted > 1 and needed < 0.4 * self.wanted:
-            self.wanted //= 2
-
-
-def _lower_median(values: deque[float]) -> float:
-    # The statistics module would add its imports to the job's start.
-    return sorted(values)[(len(values) - 1) // 2]
+        for work, cost in self._costs.items():
+            # One doubling for each measurement: a few slow ones must not put the next out of sight.
+            self.intervals[work] = min(intervals[work], self.intervals[work] << min(cost.new_samples, 16))
+            cost.new_samples = 0

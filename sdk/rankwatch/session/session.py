@@ -1,5 +1,6 @@
 """The part of a session that adapters drive: where phases, updates and steps begin and end."""
 
+import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,12 +11,17 @@ from rankwatch.liveness.runtime import Runtime
 from rankwatch.safety import guard
 from rankwatch.safety.user_text import plain_name
 from rankwatch.schema.records import STEPS_SEEN
-from rankwatch.schema.steps import BACKWARD, FORWARD, MAX_RANKS_PER_TRACE, OPTIMIZER
+from rankwatch.schema.steps import BACKWARD, FORWARD, MAX_RANKS_PER_TRACE, OPTIMIZER, TrainingSwitch
+from rankwatch.session.plan import EVERYTHING, NOTHING, Plan
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 from rankwatch.settings.load import Settings
 from rankwatch.tensors import read_later
 from rankwatch.tensors.watched import TensorSource
+
+_READINGS = NOTHING._replace(weights=True, state=True, gradients=True, traced=True)
+# Inner loops make a model and an optimizer for a few steps each, and must not each open at full cost.
+_BRIEF_TRAINING_STEPS = 16
 
 
 class Session(Recorder):
@@ -26,9 +32,10 @@ class Session(Recorder):
         # Until the user calls `rankwatch.step`.
         self.updates_end_steps = True
         self._watch_handlers: list[Callable[[Any, Any], bool]] = []
-        self._spent_before_step_s = 0.0
-        self._unchecked_step_cost_s = 0.0
-        self._check_cost_s = 0.0
+        # Training -> its next step and how many it has done, while another is under way.
+        self._paused: dict[int, tuple[int, int]] = {}
+        # Where a framework or a load says that a training stands: the step, and `steps_done` at the time.
+        self._counted = self._loaded = (0, -1)
 
     def use_source(self, source: TensorSource) -> None:
         self.source = source
@@ -75,15 +82,6 @@ class Session(Recorder):
         is compiled whole has none."""
         if not ((self.is_open and self.exporter) or self.start()):
             return
-        if self.step.checked:
-            with self.source.unchanging():
-                self._announce_update(optimizer, learning_rate)
-        else:
-            self._announce_update(optimizer, learning_rate)
-        if phase:
-            self.begin_phase(phase)
-
-    def _announce_update(self, optimizer: Any, learning_rate: Any) -> None:
         step = self.step
         if not step.updated:
             step.updated = True
@@ -91,30 +89,33 @@ class Session(Recorder):
         if step.learning_rate is None and learning_rate is not None:
             step.learning_rate = read_later(learning_rate)
         self._probes.call("before_update", step, optimizer)
+        if phase:
+            self.begin_phase(phase)
 
     def end_step(self, marked: tuple[Step, int] | None = None) -> None:
         """`marked`: the step really ended earlier, at this `Step.mark()` and time."""
         if not self.start():
             return
         step = self.step
-        step.precedes_check = self.schedule.is_checked(step.number + 1)
-        if step.precedes_check:
-            with self.source.unchanging():
-                self._probes.call("step_end", step)
-        else:
-            self._probes.call("step_end", step)
+        probes, schedule = self._probes, self.schedule
+        step_ns = (marked[1] if marked else time.time_ns()) - step.start_ns
+        plan = schedule.begin_next(step_ns / 1e9, step.number + 1)
+        if plan.weights and step.updated:
+            probes.call("after_last_update", step, due=probes.calls_for(plan))
+        probes.call("step_end", step)
+        schedule.note_costs(step.plan)
         end_ns = marked[1] if marked else time.time_ns()
-        self.step = Step(step.number + 1, step.precedes_check, end_ns)
+        self.step = Step(step.number + 1, plan, end_ns)
         if marked:
             step.hand_over(marked[0], self.step)
         self.steps_done += 1
+        self.steps_in_training += 1
         self.coverage.count(STEPS_SEEN)
-        self._account(step, end_ns)
-        traced = step.checked and (self.rank.placement.rank or 0) < MAX_RANKS_PER_TRACE
-        interval = self.schedule.wanted
-        self.queue.put(Deferred(step.ready, lambda: [step.to_record(end_ns, traced, interval)]))
-        self._probes.note_step(self.step.checked)
-        self._probes.call("step_begin", self.step)
+        traced = step.plan.traced and (self.rank.placement.rank or 0) < MAX_RANKS_PER_TRACE
+        facts = end_ns, traced, schedule.wanted, schedule.automatic
+        self.queue.put(Deferred(step.ready, lambda: [step.to_record(*facts)]))
+        probes.follow(plan)
+        probes.call("step_begin", self.step)
 
     def end_step_by_hand(self) -> None:
         step = self.step
@@ -129,13 +130,43 @@ class Session(Recorder):
         self.end_step()
 
     def set_step(self, number: int) -> None:
-        """The framework's own count for the step under way."""
+        """Renumber the step under way. Its plan only grows: a probe must hear when to unset its hooks."""
         if number != self.step.number:
             self.step.number = number
-            self.step.checked = self.steps_done == 0 or self.schedule.is_checked(number)
-            # Never off within a step: a probe that has set hooks must hear when to take them off.
-            if self.step.checked:
-                self._probes.note_step(True)
+            self._add_to_plan(self.schedule.plan(number))
+
+    def follow_count(self, updates_done: int) -> None:
+        """The framework's own count wins, unless it would use a step's number twice, as a second fit does."""
+        self._counted = (updates_done, self.steps_done)
+        if updates_done > self.step.number and not self.step.updated:
+            self.set_step(updates_done)
+
+    def resume_at(self, step: int) -> None:
+        """What has just been loaded was saved at this step. It counts if a training begins with it."""
+        self._loaded = (step, self.steps_done)
+
+    def number_first_step(self, count_in_state: Callable[[], int]) -> None:
+        """At a training's first update, by the framework's count, a load's step, or the optimizer's own."""
+        told = [step for step, when in (self._counted, self._loaded) if step and when == self.steps_done]
+        self.set_step(self.step.number or next(iter(told), 0) or count_in_state())
+
+    def switch_training(self, training: int) -> None:
+        """The step under way turns out to belong to a new training, or to one that had paused."""
+        was_brief = self.steps_in_training < _BRIEF_TRAINING_STEPS
+        self._paused[self.training] = (self.step.number, self.steps_in_training)
+        self.training = training
+        self.step.number, self.steps_in_training = self._paused.pop(training, (0, 0))
+        self.emit(
+            TrainingSwitch(training=training, step=self.step.number, time_ns=time.time_ns()), "training"
+        )
+        if not self.steps_in_training:
+            self._add_to_plan(EVERYTHING)
+            if not was_brief:
+                self.schedule.open_training()
+
+    def _add_to_plan(self, plan: Plan) -> None:
+        self.step.plan = Plan(*map(operator.or_, self.step.plan, plan))
+        self._probes.follow(self.step.plan)
 
     def note_batch(self, origin: str, value: Any) -> None:
         if self.wants_batches and self.start():
@@ -152,17 +183,4 @@ class Session(Recorder):
     def check_this_step(self) -> None:
         """Whatever the interval, unless the step's work has begun."""
         if not (self._open_phases or self.step.updated or {FORWARD, BACKWARD} & self.step.seconds.keys()):
-            self.step.checked = True
-            self._probes.note_step(True)
-
-    def _account(self, step: Step, end_ns: int) -> None:
-        spent_s = self._probes.spent_s - self._spent_before_step_s
-        self._spent_before_step_s = self._probes.spent_s
-        self.schedule.note_step(max((end_ns - step.start_ns) / 1e9 - spent_s, 1e-6))
-        if not step.checked and not step.precedes_check:
-            self._unchecked_step_cost_s = spent_s
-            return
-        self._check_cost_s += max(spent_s - self._unchecked_step_cost_s, 0)
-        if step.checked:
-            self.schedule.note_check(self._check_cost_s)
-            self._check_cost_s = 0.0
+            self._add_to_plan(_READINGS if self.schedule.automatic else EVERYTHING)

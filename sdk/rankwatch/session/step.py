@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rankwatch.schema.steps import DATA, FORWARD, StepRecord
+from rankwatch.session.plan import EVERYTHING, Plan
 from rankwatch.tensors import Later
 
 # Accumulation over many micro-batches must not grow a step without bound.
@@ -21,22 +22,21 @@ class Pending(Protocol):
 
 
 class Step:
-    def __init__(self, number: int, checked: bool, start_ns: int) -> None:
+    # An update was attempted; false in a loop that has no optimizer.
+    updated = False
+    skipped = False
+    loss_scale: Later | None = None
+    learning_rate: Later | None = None
+    gradient_norm: Later | None = None
+
+    def __init__(self, number: int, plan: Plan, start_ns: int) -> None:
         self.number = number
-        self.checked = checked
-        # The next step is checked, so what it compares against is read as this one ends. Set by then.
-        self.precedes_check = False
-        # An update was attempted; false in a loop that has no optimizer.
-        self.updated = False
-        self.skipped = False
+        self.plan = plan
         self.start_ns = start_ns
         self.phases: list[tuple[str, int, int]] = []
         self.seconds: dict[str, float] = {}
         self.losses: list[Later] = []
         self.logged: dict[str, Later] = {}
-        self.loss_scale: Later | None = None
-        self.learning_rate: Later | None = None
-        self.gradient_norm: Later | None = None
         self._deferred: list[tuple[Pending | None, Callable[[StepRecord], None]]] = []
 
     def add_phase(self, name: str, start_ns: int, end_ns: int) -> None:
@@ -96,7 +96,7 @@ class Step:
         awaited = (*scalars, *(pending for pending, _ in self._deferred))
         return all(result is None or result.ready() for result in awaited)
 
-    def to_record(self, end_ns: int, traced: bool, interval: int) -> StepRecord:
+    def to_record(self, end_ns: int, traced: bool, interval: int, automatic: bool) -> StepRecord:
         """Runs on the export thread."""
         self._infer_data_phase()
         scale = _value(self.loss_scale)
@@ -112,9 +112,11 @@ class Step:
             loss_scale=scale,
             skipped=self.skipped,
             logged={name: value.value() for name, value in self.logged.items()},
-            checked=self.checked,
+            checked=self.plan.weights,
             traced=traced,
             interval=interval,
+            work=self.plan.bits(),
+            automatic=automatic,
         )
         for _, complete in self._deferred:
             complete(record)
@@ -132,4 +134,4 @@ def _value(later: Later | None) -> float | None:
 
 
 def first_step() -> Step:
-    return Step(0, checked=True, start_ns=time.time_ns())
+    return Step(0, EVERYTHING, start_ns=time.time_ns())

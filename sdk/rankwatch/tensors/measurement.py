@@ -22,18 +22,31 @@ _NORM_NANS_INFS, _NORM_AT = struct.Struct("<dQQ"), 32
 class Measurement:
     """The figures of some tensors, which an accelerator may still be working on."""
 
-    __slots__ = ("_packed", "_pending", "device_seconds", "skipped")
+    __slots__ = ("_pending", "device_seconds", "outlines", "packed", "skipped", "versions")
 
     def __init__(
-        self, packed: bytearray, pending: list[tuple[list[int], TimedBatch]], skipped: dict[int, str]
+        self,
+        packed: bytearray,
+        pending: list[tuple[list[int], TimedBatch]],
+        skipped: dict[int, str],
+        outlines: bytes = b"",
+        versions: bytes = b"",
     ) -> None:
-        # Left as bytes: a call into numpy would cost the training thread more than a small tensor does.
-        self._packed = packed
+        # The rows, left as bytes: a call into numpy would cost the training thread more than a small tensor.
+        self.packed = packed
         self._pending = pending
         # The reason for each input that was not measured, by its index. Its row is zero.
         self.skipped = skipped
+        # Of torch tensors, where the C kernel is there: each one's dtype and size, and its count of writes.
+        self.outlines = outlines
+        self.versions = versions
         # What an accelerator spent on it. Known once `stats` has returned.
         self.device_seconds = 0.0
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `packed` has every input's row already."""
+        return not (self._pending or self.skipped)
 
     def ready(self) -> bool:
         """Whether `stats` would return at once."""
@@ -41,7 +54,7 @@ class Measurement:
 
     def stats(self) -> np.ndarray:
         """A STATS row for each input. Raises TimeoutError if a device hangs."""
-        rows = np.frombuffer(self._packed, STATS)
+        rows = np.frombuffer(self.packed, STATS)
         for indices, batch in self._pending:
             rows[indices] = batch.rows()
             self.device_seconds += batch.device_seconds()
@@ -52,7 +65,7 @@ class Measurement:
         """Of the first input, and whether all of it is finite. Far quicker than `stats` for one row."""
         if self._pending:
             self.stats()
-        norm, nans, infs = _NORM_NANS_INFS.unpack_from(self._packed, _NORM_AT)
+        norm, nans, infs = _NORM_NANS_INFS.unpack_from(self.packed, _NORM_AT)
         return norm, not (nans or infs)
 
 
@@ -61,15 +74,22 @@ def measure(tensors: Sequence[Any]) -> Measurement:
 
     It takes torch tensors and anything that `numpy.asarray` does, and keeps no reference to them.
     """
+    torch = sys.modules.get("torch")
+    if torch is None:
+        packed, outlines, versions = bytearray(len(tensors) * STATS.itemsize), b"", b""
+    else:
+        packed, outlines, versions, on_gpu, rest = _torch_routes().read_usual(tensors)
+        if not (on_gpu or rest):
+            return Measurement(packed, [], {}, outlines, versions)
+
     items: list[native.Item | None] = [None] * len(tensors)
     # Whatever owns the memory that `items` point to: another thread may drop it while the GIL is released.
     owners: list[Any] = []
     skipped: dict[int, str] = {}
     pending: list[tuple[list[int], TimedBatch]] = []
     arrays: Sequence[int] = range(len(tensors))
-    torch = sys.modules.get("torch")
     if torch is not None:
-        arrays = _torch_routes().route(tensors, items, owners, pending, skipped)
+        arrays = _torch_routes().route(tensors, on_gpu, rest, items, owners, pending, skipped)
 
     by_numpy = {}
     for index in arrays:
@@ -87,10 +107,11 @@ def measure(tensors: Sequence[Any]) -> Measurement:
         except Unreadable as reason:
             skipped[index] = str(reason)
 
-    packed = native.packed_rows(items, _threads_without_torch() if torch is None else torch.get_num_threads())
+    native.fill_rows(items, packed, _threads_without_torch() if torch is None else torch.get_num_threads())
     for index, row in by_numpy.items():
         np.frombuffer(packed, STATS)[index] = row
-    return Measurement(packed, pending, skipped)
+    # What is no torch tensor has neither.
+    return Measurement(packed, pending, skipped, *(() if arrays else (outlines, versions)))
 
 
 @functools.cache

@@ -40,10 +40,22 @@ def array_item(array: np.ndarray) -> Item | None:
     return item if array.flags.c_contiguous else (*item, array.shape, array.strides)
 
 
-def packed_rows(items: list[Item | None], threads: int, variant: int = 0) -> bytearray:
-    """A row for each item, and one of zeros for each None. The caller keeps the memory alive."""
-    return _native.measure(items, variant, threads) if _native else bytearray(len(items) * STATS.itemsize)
+def fill_rows(items: list[Item | None], rows: bytearray, threads: int, variant: int = 0) -> None:
+    """Leaves the row of each None as it is. The caller keeps the memory alive."""
+    if _native:
+        _native.measure(items, rows, variant, threads)
 
 
 def measure_items(items: list[Item | None], threads: int, variant: int = 0) -> np.ndarray:
-    return np.frombuffer(packed_rows(items, threads, variant), STATS)
+    rows = bytearray(len(items) * STATS.itemsize)
+    fill_rows(items, rows, threads, variant)
+    return np.frombuffer(rows, STATS)
+
+
+def _measure_none(
+    objects: tuple[Any, ...], *_: Any
+) -> tuple[bytearray, bytes, bytes, dict[int, Any], list[int]]:
+    return bytearray(len(objects) * STATS.itemsize), b"", b"", {}, list(range(len(objects)))
+
+
+measure_torch = _native.measure_torch if _native else _measure_none

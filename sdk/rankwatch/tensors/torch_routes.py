@@ -10,45 +10,42 @@ from rankwatch.tensors import native
 from rankwatch.tensors.device_routes import start_batch
 from rankwatch.tensors.rows import TimedBatch, Unreadable
 from rankwatch.tensors.torch_tensors import (
-    DTYPES,
+    INTERFACE,
     NATIVE_FORMATS,
-    dense_storage,
     native_item,
     plain,
     unobserved,
 )
 
 
+def read_usual(tensors: Sequence[Any]) -> tuple[bytearray, bytes, bytes, dict[int, Any], list[int]]:
+    """See `measure_torch` in c/module.c."""
+    # Under a mode such as `torch.set_default_device`, each question to a tensor would run Python code.
+    with torch._C.DisableTorchFunction():
+        return native.measure_torch(tuple(tensors), INTERFACE, NATIVE_FORMATS, torch.get_num_threads())
+
+
 def route(
     tensors: Sequence[Any],
+    on_gpu: dict[int, Any],
+    rest: Sequence[int],
     items: list[native.Item | None],
     owners: list[Any],
     pending: list[tuple[list[int], TimedBatch]],
     skipped: dict[int, str],
 ) -> list[int]:
-    """Puts each torch tensor in `items`, `pending` or `skipped`. Returns the indices of the other inputs."""
-    others: list[int] = []
-    unusual: list[int] = []
-    # By device. The usual tensors of a GPU are contiguous, and need no second look.
-    usual_on_gpu: dict[int, dict[int, Any]] = defaultdict(dict)
-    # Under a mode such as `torch.set_default_device`, each question to a tensor would run Python code.
-    with torch._C.DisableTorchFunction():
-        for index, tensor in enumerate(tensors):
-            storage = dense_storage(tensor)
-            if storage is None:
-                (unusual if isinstance(tensor, torch.Tensor) else others).append(index)
-            elif tensor.is_cpu and (code := NATIVE_FORMATS.get(tensor.dtype)) is not None:
-                items[index] = tensor.data_ptr(), tensor.numel(), code
-                owners.append(storage)
-            elif tensor.is_cuda and tensor.dtype in DTYPES:
-                usual_on_gpu[tensor.get_device()][index] = tensor
-            else:
-                unusual.append(index)
-    if not (unusual or usual_on_gpu):
+    """Puts each torch tensor that `read_usual` left in `items`, `pending` or `skipped`. Returns the indices
+    of the other inputs."""
+    others = [index for index in rest if not isinstance(tensors[index], torch.Tensor)]
+    unusual = [index for index in rest if isinstance(tensors[index], torch.Tensor)]
+    if not (unusual or on_gpu):
         return others
 
+    usual_on_gpu: dict[int, dict[int, Any]] = defaultdict(dict)
     by_device: dict[Any, dict[int, Any]] = defaultdict(dict)
     with unobserved():
+        for index, tensor in on_gpu.items():
+            usual_on_gpu[tensor.get_device()][index] = tensor
         for index in unusual:
             try:
                 tensor = plain(tensors[index])

@@ -1,5 +1,6 @@
 """Gets from whatever torch calls a tensor to plain memory that a kernel can read."""
 
+import sys
 from typing import Any
 
 import torch
@@ -15,6 +16,16 @@ _DTYPE_NAMES = """
 DTYPES = {getattr(torch, name): name for name in _DTYPE_NAMES.split() if hasattr(torch, name)}
 NATIVE_FORMATS = {dtype: native.FORMATS[name] for dtype, name in DTYPES.items() if name in native.FORMATS}
 _ORDINARY_TYPES = (torch.nn.Parameter, torch.Tensor)
+# All that the C code knows of torch: see c/torch_tensors.h.
+INTERFACE = (
+    *(torch.Tensor, torch.nn.Parameter),
+    *map(sys.intern, ("_local_tensor", "dtype", "_version", "is_cpu", "is_cuda", "is_nested", "itemsize")),
+    *(
+        getattr(torch.Tensor, name)
+        for name in ("numel", "is_contiguous", "is_neg", "data_ptr", "untyped_storage")
+    ),
+    *(torch.Tensor.storage_offset, torch.UntypedStorage.nbytes),
+)
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 # These record a graph instead of computing, so our operations would become part of the job's program.
 _TRACING_DEVICES = ("xla", "lazy")
@@ -43,7 +54,7 @@ class unobserved:
 
 
 def dense_storage(tensor: Any) -> Any:
-    """The storage of an ordinary contiguous tensor whose memory is all there, else None. The hot path."""
+    """The storage of an ordinary contiguous tensor whose memory is all there, else None."""
     if type(tensor) not in _ORDINARY_TYPES or tensor.is_nested:
         return None
     try:

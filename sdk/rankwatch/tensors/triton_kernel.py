@@ -1,5 +1,6 @@
 """Launches the Triton programs: two launches for any number of tensors of one dtype."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,7 @@ class TritonBatch:
         with made_current(device):
             table = torch.from_numpy(lines)
             if device.type != "cpu":
-                # A copy from pageable memory would wait for the stream.
-                table = table.pin_memory().to(device, non_blocking=True)
+                table = _uploaded(lines.tobytes(), device, torch.cuda.current_stream(device).cuda_stream)
             rows = torch.empty((2 * chunks + 1, width), dtype=torch.int64, device=device)
             results = torch.empty((len(tensors), width), dtype=torch.int64, device=device)
             name = DTYPES[tensors[0].dtype]
@@ -49,6 +49,14 @@ class TritonBatch:
         (results,) = self._copy.arrays()
         unscaled = np.insert(results[:, 8:].view(np.float64), 2, 1.0, axis=1)
         return from_sums(results[:, :8], unscaled)
+
+
+@functools.lru_cache(maxsize=16)
+def _uploaded(lines: bytes, device: Any, _stream: int) -> Any:
+    """Weights and state stay where they are from step to step, so their tables are on the device already."""
+    table = torch.frombuffer(bytearray(lines), dtype=torch.int64).view(-1, 3)
+    # A copy from pageable memory would wait for the stream.
+    return table.pin_memory().to(device, non_blocking=True)
 
 
 def _table(tensors: list[Any]) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Where tensors come from, and the ids that stand for their names on the wire."""
 
-import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,16 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankwatch.schema.tensors import TensorInfo, TensorNames
+from rankwatch.tensors.catalogue import Reading, read
+from rankwatch.tensors.catalogue import Watched as Watched
 
 # Activations of varying shape could otherwise take a new id on every step.
 MAX_TENSOR_IDS = 200_000
 _NAMES_PER_RECORD = 2048
 MASTER = "master"
-
-
-class Watched(NamedTuple):
-    info: TensorInfo
-    tensor: Any
+ALL = slice(None)
 
 
 class Optimized(NamedTuple):
@@ -39,6 +36,8 @@ class Optimized(NamedTuple):
         for key, value in self.state.items():
             if ndim := getattr(value, "ndim", None):
                 shape = tuple(self.local(value).shape)
+                # One tuple serves both.
+                shape = info.shape if shape == info.shape else shape
                 # Factored state, as Adafactor's, has no element for each of the parameter's.
                 offset = info.offset if shape == info.shape else None
                 name, dtype = f"{info.name}:{key}", dtype_name(value.dtype)
@@ -60,9 +59,22 @@ class TensorSource:
     why_no_gradients = "no parameter had one at an update"
     why_no_state = "no optimizer with state was found"
 
-    def unchanging(self) -> contextlib.AbstractContextManager[None]:
-        """For a stretch in which none of the job's code runs, so that one listing can serve all probes."""
-        return contextlib.nullcontext()
+    def read_weights(self) -> Reading:
+        return self._with_versions(self.weights())
+
+    def read_state(self) -> Reading:
+        return self._with_versions(self.state())
+
+    def read_gradients(self, optimizer: Any) -> Reading:
+        return read(self.gradients(optimizer))
+
+    def read_unoptimized(self) -> Reading:
+        return read(self.unoptimized())
+
+    def _with_versions(self, watched: list[Watched]) -> Reading:
+        listing, measurement = read(watched)
+        measurement.versions = measurement.versions or np.array(self.versions(watched), "<i8").tobytes()
+        return listing, measurement
 
     def weights(self) -> list[Watched]:
         return []
@@ -71,8 +83,14 @@ class TensorSource:
         """Those that `optimizer` is about to apply; all of them when it is None."""
         return []
 
-    def optimized(self) -> list[Optimized]:
+    def optimized(self, among: slice = ALL) -> list[Optimized]:
         """Each parameter once. Where the optimizer is sharded, only this rank's part of them."""
+        return []
+
+    def state(self) -> list[Watched]:
+        return [each for optimized in self.optimized() for each in optimized.watched(scalars=True)]
+
+    def parameter_groups(self) -> list[Mapping[str, Any]]:
         return []
 
     def unoptimized(self) -> list[Watched]:

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankwatch import tensor_stats
 from rankwatch.tensors import combine, device_routes, measure, read_later, torch_routes, triton_trial
-from rankwatch.tensors.fresh import measure_fresh
 from rig.tensor_cases import ALL_DTYPES, arrays, as_tensor, assert_all_right, assert_right
 
 
@@ -80,7 +79,6 @@ def test_each_kind_of_tensor_is_right(kind, either_route):
     tensor = quietly(READABLE[kind])
     expected = tensor.to_dense().numpy(force=True)
     assert_right(measure([tensor]).stats()[0], expected)
-    assert_right(measure_fresh(tensor).stats()[0], expected)
     assert_all_right(measure([tensor, grid()]).stats(), [expected, grid().numpy()])
 
 
@@ -127,10 +125,8 @@ def test_what_cannot_be_read_is_skipped_with_its_reason(make, reason):
 
 def test_a_tensor_inside_vmap_is_skipped():
     skipped = []
-    torch.vmap(lambda row: skipped.extend([*measure([row]).skipped, *measure_fresh(row).skipped]) or row)(
-        grid()
-    )
-    assert skipped == [0, 0]
+    torch.vmap(lambda row: skipped.extend(measure([row]).skipped) or row)(grid())
+    assert skipped == [0]
 
 
 def test_a_sparse_tensor_is_never_made_dense():

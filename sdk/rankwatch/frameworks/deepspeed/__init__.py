@@ -13,7 +13,6 @@ from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.adapting import (
     End,
     ManagedUpdate,
-    follow_count,
     manage_updates,
     note_gradient_norm,
 )
@@ -92,7 +91,7 @@ class _Engines:
 
     def describe_update(self, engine: Any) -> ManagedUpdate:
         session = self._session
-        follow_count(session, engine.global_steps)
+        session.follow_count(engine.global_steps)
         scale = _loss_scale(engine.optimizer) if engine.fp16_enabled() else None
 
         def note_result(_: Any) -> None:
@@ -122,7 +121,7 @@ class _Engines:
 
         def end(outcome: Any) -> None:
             load.end(outcome)
-            follow_count(self._session, engine.global_steps)
+            self._session.follow_count(engine.global_steps)
 
         return end
 

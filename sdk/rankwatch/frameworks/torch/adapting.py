@@ -33,12 +33,6 @@ def plain_setting(value: Any) -> Any:
     return dtype_name(value) if isinstance(value, torch.dtype) else value
 
 
-def follow_count(session: Session, updates_done: int) -> None:
-    """The framework's own count wins, unless it would use a step's number twice, as a second fit does."""
-    if updates_done > session.step.number and not session.step.updated:
-        session.set_step(updates_done)
-
-
 def begin_evaluation(session: Session, kind: str) -> Callable[[Mapping[str, Any], Any], None]:
     """Returns what to call with the metrics and the outcome."""
     start_ns, step = time.time_ns(), session.step.number

@@ -13,6 +13,7 @@ from torch import nn
 from rankwatch.frameworks.torch.discovery import unwrapped
 from rankwatch.frameworks.torch.patching import observe_calls
 from rankwatch.frameworks.torch.source import TorchSource
+from rankwatch.frameworks.torch.trainings import Trainings
 from rankwatch.schema.steps import BACKWARD, FORWARD
 from rankwatch.session.session import Session
 from rankwatch.tensors import capturing
@@ -21,7 +22,8 @@ _PART = "the forward span"
 
 
 class ForwardTiming:
-    def __init__(self, session: Session, source: TorchSource) -> None:
+    def __init__(self, session: Session, source: TorchSource, trainings: Trainings) -> None:
+        self._trainings = trainings
         self._session = session
         self._source = source
         self._entries: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -45,8 +47,9 @@ class ForwardTiming:
         if not torch.is_grad_enabled():
             session.note_evaluation()
             return None
-        if session.step.checked:
+        if session.step.plan.details:
             self._source.refresh()
+        self._trainings.last_called = id(module), session.steps_done
         if session.wants_batches:
             session.note_batch("input", {**dict(enumerate(args)), **kwargs})
         session.begin_phase(FORWARD)

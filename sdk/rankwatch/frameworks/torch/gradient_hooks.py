@@ -9,10 +9,11 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from rankwatch.frameworks.torch.layout import Accumulator, Fragment
 from rankwatch.safety.guard import guarded
+from rankwatch.schema.steps import DETAILS
 from rankwatch.schema.tensors import TensorInfo
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.tables import Readings
-from rankwatch.tensors.fresh import measure_fresh
+from rankwatch.tensors import measure
 from rankwatch.tensors.watched import dtype_name
 
 
@@ -49,9 +50,9 @@ class GradientHooks:
             began = time.perf_counter()
             info = TensorInfo(name, dtype_name(gradient.dtype), ())
             self._readings.append(
-                Readings([info], measure_fresh(fragment.of(gradient) if fragment else gradient))
+                Readings([info], measure([fragment.of(gradient) if fragment else gradient]))
             )
-            self._recorder.spend(time.perf_counter() - began)
+            self._recorder.spend(DETAILS, time.perf_counter() - began)
 
 
 def register_first(leaf: torch.Tensor, hook: Callable[[torch.Tensor], Any]) -> RemovableHandle:

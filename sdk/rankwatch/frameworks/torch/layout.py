@@ -122,6 +122,16 @@ class Layout:
         """The module whose parameters it lays out, while that lives."""
         return self._wrapper() if self._wrapper else None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it reads parameters, `.grad` and optimizer state as they are, and not views of them."""
+        kind = type(self)
+        return (kind.weight, kind.gradient, kind.optimized) == (
+            Layout.weight,
+            Layout.gradient,
+            Layout.optimized,
+        )
+
     def attributes(self, module: nn.Module) -> Iterable[str]:
         return list(module._parameters)
 

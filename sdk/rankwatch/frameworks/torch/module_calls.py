@@ -17,6 +17,7 @@ from torch import nn
 from rankwatch.frameworks.torch.discovery import innermost, unwrapped
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.safety.guard import guarded
+from rankwatch.schema.steps import DETAILS
 from rankwatch.schema.tensors import TensorInfo
 from rankwatch.session.recorder import Recorder
 from rankwatch.tensors import capturing
@@ -157,7 +158,7 @@ class ModuleCalls:
         began = time.perf_counter()
         for listener in self._listeners:
             getattr(listener, event)(call, *arguments)
-        self._recorder.spend(time.perf_counter() - began)
+        self._recorder.spend(DETAILS, time.perf_counter() - began)
 
     def _forget_names(self) -> None:
         self._named = None

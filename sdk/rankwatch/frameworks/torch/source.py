@@ -5,9 +5,9 @@ import functools
 import gc
 import itertools
 import operator
-import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -31,26 +31,16 @@ from rankwatch.frameworks.torch.replicas import in_process_group, replicas_of
 from rankwatch.safety import guard
 from rankwatch.schema.tensors import Replicas
 from rankwatch.session.recorder import Recorder
+from rankwatch.tensors import native
+from rankwatch.tensors.catalogue import Catalogue, Reading, read
 from rankwatch.tensors.torch_tensors import unobserved
-from rankwatch.tensors.watched import Optimized, TensorSource, Watched
+from rankwatch.tensors.watched import ALL, Optimized, TensorSource, Watched
 
 T = TypeVar("T")
 _LAYOUT_OF = operator.attrgetter("layout")
+_PARAMETERS_OF, _GRADIENT_OF = operator.itemgetter("params"), operator.attrgetter("grad")
+_flattened = itertools.chain.from_iterable
 _LAZY = nn.parameter.UninitializedTensorMixin
-
-
-def _once_while_unchanging(listing: Callable[["TorchSource"], T]) -> Callable[["TorchSource"], T]:
-    @functools.wraps(listing)
-    def shared(source: "TorchSource") -> T:
-        source.refresh()
-        kept = source._listings.get(threading.get_ident())
-        if kept is None:
-            return listing(source)
-        if listing not in kept:
-            kept[listing] = listing(source)
-        return kept[listing]
-
-    return shared
 
 
 class TorchSource(TensorSource):
@@ -77,8 +67,9 @@ class TorchSource(TensorSource):
         )
         # The ids of those models' parameters, by the id of the optimizer.
         self._managed_ids: dict[int, set[int]] = {}
-        # By thread, inside `unchanging`. They hold tensors, so they must not outlast it.
-        self._listings: dict[int, dict[Any, Any]] = {}
+        self._catalogue = Catalogue()
+        # Every tensor to read is a parameter, its `.grad`, or a value in its optimizer's state.
+        self._is_plain = False
 
     @property
     def roots(self) -> list[tuple[str, nn.Module]]:
@@ -108,11 +99,33 @@ class TorchSource(TensorSource):
         self.optimizers[id(optimizer)] = optimizer
         self.invalidate()
 
+    def switch_optimizers(
+        self, ours: Iterable[torch.optim.Optimizer], others: Iterable[torch.optim.Optimizer]
+    ) -> None:
+        """The models of other trainings are not watched while they rest."""
+        for optimizer in others:
+            self.optimizers.pop(id(optimizer), None)
+        self.optimizers.update({id(optimizer): optimizer for optimizer in ours})
+        self._ranks_update_alike = self._stale = True
+
+    def modules_trained_by(self, optimizer: torch.optim.Optimizer) -> dict[int, nn.Module]:
+        """By id, all modules of the models that it holds any parameter of."""
+        self.refresh()
+        held = self._applied_by(optimizer)
+        models = {place.model for place in self.places if id(place.parameter()) in held}
+        roots = (root for position, (_, root) in enumerate(self.roots) if position in models)
+        return {id(module): module for root in roots for module in root.modules()}
+
+    def _applied_by(self, optimizer: Any) -> set[int]:
+        groups = getattr(optimizer, "param_groups", ())
+        return self._managed_ids.get(id(optimizer)) or {id(p) for group in groups for p in group["params"]}
+
     def add_managed(self, optimizers: Iterable[torch.optim.Optimizer], models: Sequence[nn.Module]) -> None:
         """These optimizers train these models, through copies or flat partitions of the parameters."""
         for model in models:
             self.registry.remember(model)
         for optimizer in optimizers:
+            self.optimizers.setdefault(id(optimizer), optimizer)
             self._managed[optimizer] = [weakref.ref(model) for model in models]
         self.invalidate()
         self.refresh()
@@ -128,12 +141,13 @@ class TorchSource(TensorSource):
         if not (self._stale or self.registry.changed):
             return
         self._stale = self.registry.changed = False
-        self._listings.get(threading.get_ident(), {}).clear()
+        self._catalogue.clear()
         self._managed_ids = {
             id(optimizer): {
                 id(each) for ref in refs if (model := ref()) is not None for _, _, each, _ in walk(model)
             }
             for optimizer, refs in self._managed.items()
+            if id(optimizer) in self.optimizers
         }
         if not self._chosen_by_user:
             trained = {id(each) for _, each in self._optimized_tensors()}.union(*self._managed_ids.values())
@@ -151,6 +165,9 @@ class TorchSource(TensorSource):
         if not self._ranks_update_alike:
             spreads = {name: spread._replace(replicas=None) for name, spread in spreads.items()}
         self.places = [place._replace(spread=spreads.get(place.name, WHOLE)) for place in self.places]
+        self._is_plain = not self._managed_ids and all(
+            layout.is_plain and layout.part not in guard.disabled for layout in self.layouts
+        )
         for callback in self.on_refresh:
             callback()
 
@@ -166,46 +183,84 @@ class TorchSource(TensorSource):
         )
         return replicas_of(synchronised or ())
 
-    @contextlib.contextmanager
-    def unchanging(self) -> Iterator[None]:
-        self._listings[threading.get_ident()] = {}
-        # Listings have no cycles, but live long enough to set off full collections of the job's heap.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            self._listings.pop(threading.get_ident(), None)
-            if was_collecting:
-                gc.enable()
+    def read_weights(self) -> Reading:
+        if not self._can_gather():
+            return super().read_weights()
+        gathered = [place.parameter() for place in self.places]
+        gathered += self._in_groups()
+        return self._catalogue.read("weights", gathered, _ids(gathered), self.weights)
 
-    @_once_while_unchanging
+    def read_state(self) -> Reading:
+        if not self._can_gather():
+            return super().read_state()
+        owners, states = [], []
+        for optimizer in list(self.optimizers.values()):
+            owners += optimizer.state
+            states += [each for each in optimizer.state.values() if isinstance(each, dict)]
+        gathered = list(_flattened(map(dict.values, states)))
+        marks = _ids(owners), list(map(len, states)), list(_flattened(states))
+        return self._catalogue.read("state", gathered, marks, self.state)
+
+    def read_gradients(self, optimizer: Any) -> Reading:
+        if optimizer is None or not self._can_gather():
+            return super().read_gradients(optimizer)
+        parameters = list(_flattened(map(_PARAMETERS_OF, optimizer.param_groups)))
+        with torch._C.DisableTorchFunction():
+            gathered = list(map(_GRADIENT_OF, parameters))
+        return self._catalogue.read(
+            id(optimizer), gathered, _ids(parameters), lambda: self.gradients(optimizer)
+        )
+
+    def read_unoptimized(self) -> Reading:
+        if self._can_gather():
+            held = set(map(id, self._in_groups()))
+            left_out = [each for place in self.places if id(each := place.parameter()) not in held]
+            with torch._C.DisableTorchFunction():
+                if all(each is None or each.grad is None for each in left_out):
+                    return read([])
+        return super().read_unoptimized()
+
+    def _can_gather(self) -> bool:
+        if self._stale or self.registry.changed:
+            self.refresh()
+        return self._is_plain and not native.MISSING
+
+    def _in_groups(self) -> Iterator[torch.Tensor]:
+        return _flattened(map(_PARAMETERS_OF, self.parameter_groups()))
+
+    def parameter_groups(self) -> list[Mapping[str, Any]]:
+        return [group for optimizer in list(self.optimizers.values()) for group in optimizer.param_groups]
+
     def weights(self) -> list[Watched]:
+        self.refresh()
         weights = self._each(lambda place, parameter: place.layout.weight(place, parameter))
         return weights + [describe(name, parameter, _loose(parameter)) for name, parameter in self._loose()]
 
     def gradients(self, optimizer: Any) -> list[Watched]:
         self.refresh()
-        groups = getattr(optimizer, "param_groups", ())
-        applied = self._managed_ids.get(id(optimizer)) or {id(p) for group in groups for p in group["params"]}
+        applied = self._applied_by(optimizer)
 
-        def read(place: Place, parameter: torch.Tensor) -> Watched | None:
+        def find(place: Place, parameter: torch.Tensor) -> Watched | None:
             return (
                 place.layout.gradient(place, parameter) if not applied or id(parameter) in applied else None
             )
 
-        return self._each(read) + [
+        return self._each(find) + [
             describe(name, parameter.grad, _loose(parameter))
             for name, parameter in self._loose()
             if parameter.grad is not None and (not applied or id(parameter) in applied)
         ]
 
-    @_once_while_unchanging
-    def optimized(self) -> list[Optimized]:
+    def state(self) -> list[Watched]:
+        with _no_collections():
+            return super().state()
+
+    def optimized(self, among: slice = ALL) -> list[Optimized]:
+        self.refresh()
         # A ZeroRedundancyOptimizer lists every parameter, but the state is in the optimizer inside it.
         holders = self._holders(each for each in self.optimizers.values() if not hasattr(each, "optim"))
-        found = self._each(lambda place, parameter: place.layout.optimized(place, parameter, holders))
-        for name, parameter in self._loose():
+        found = self._each(lambda place, parameter: place.layout.optimized(place, parameter, holders), among)
+        for name, parameter in self._loose()[among]:
             if holder := holders.get(id(parameter)):
                 info = describe(name, parameter, _loose(parameter)).info
                 state = holder.optimizer.state.get(parameter, {})
@@ -216,11 +271,11 @@ class TorchSource(TensorSource):
         self.refresh()
         holders = self._holders(self.optimizers.values())
 
-        def read(place: Place, parameter: torch.Tensor) -> Watched | None:
+        def find(place: Place, parameter: torch.Tensor) -> Watched | None:
             is_left_out = parameter.requires_grad and not place.layout.is_optimized(parameter, holders)
             return place.layout.gradient(place, parameter) if is_left_out else None
 
-        return self._each(read)
+        return self._each(find)
 
     def accumulators(self) -> list[Accumulator]:
         """For each trainable parameter, in the model's order."""
@@ -234,29 +289,31 @@ class TorchSource(TensorSource):
         # A fused optimizer is handed the scale, and unscales inside its kernel.
         return getattr(optimizer, "grad_scale", None) if self.managed_scale is None else self.managed_scale
 
-    def _each(self, read: Callable[[Place, torch.Tensor], T | None]) -> list[T]:
-        """What `read` gives for each parameter. A framework that it fails on loses only its own."""
+    def _each(self, find: Callable[[Place, torch.Tensor], T | None], among: slice = ALL) -> list[T]:
+        """What `find` gives for each parameter. A framework that it fails on loses only its own."""
         found = []
-        with unobserved():
-            for layout, run in itertools.groupby(self.places, _LAYOUT_OF):
+        with unobserved(), _no_collections():
+            for layout, run in itertools.groupby(self.places[among], _LAYOUT_OF):
                 if layout.part in guard.disabled:
                     continue
                 try:
                     for place in run:
                         parameter = place.parameter()
                         is_there = parameter is not None and not isinstance(parameter, _LAZY)
-                        if is_there and (result := read(place, parameter)) is not None:
+                        if is_there and (result := find(place, parameter)) is not None:
                             found.append(result)
                 except Exception as error:
                     guard.fail(layout.part, error)
         return found
 
-    @_once_while_unchanging
     def _loose(self) -> list[tuple[str, torch.Tensor]]:
         """The optimized tensors that no module holds."""
         if self._chosen_by_user:
             return []
-        return list(self._optimized_tensors(but={id(place.parameter()) for place in self.places}))
+        placed = {id(place.parameter()) for place in self.places}
+        return (
+            [] if placed.issuperset(map(id, self._in_groups())) else list(self._optimized_tensors(but=placed))
+        )
 
     def _optimized_tensors(self, but: Iterable[int] = ()) -> Iterator[tuple[str, torch.Tensor]]:
         """Each optimized parameter once, under the name that it gets if no module holds it."""
@@ -284,6 +341,22 @@ class TorchSource(TensorSource):
 @functools.cache
 def torch_source(_recorder: Recorder) -> TorchSource:
     return TorchSource()
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Listings have no cycles, but live long enough to set off full collections of the job's heap."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _ids(objects: list[Any]) -> "array[int]":
+    return array("Q", map(id, objects))
 
 
 def _loose(parameter: torch.Tensor) -> Spread:

@@ -40,7 +40,7 @@ class TorchTraining(Probe):
         session.rank.add_locator(process_group.locate)
         session.rank.use_rendezvous(process_group.open_rendezvous)
         session.on_watch(self._watch)
-        ForwardTiming(session, self.source)
+        ForwardTiming(session, self.source, self.updates.trainings)
         self.source.on_refresh.append(self._describe_rank)
         for name in ("__init__", "__setstate__"):
             observe(torch.optim.Optimizer, name, self.part, self._on_new_optimizer)
@@ -119,7 +119,7 @@ class TorchTraining(Probe):
         if session.in_phase(BACKWARD) or session.in_phase(FORWARD) or capturing() or not session.start():
             return None
         self._training_thread = get_ident()
-        if session.step.checked:
+        if session.step.plan.details:
             self.source.refresh()
         # An optimizer that calls its closure again is trying out other weights.
         if self.reads_loss and not session.in_phase(OPTIMIZER):
@@ -145,12 +145,16 @@ class TorchTraining(Probe):
 
     def before_first_update(self, step: Step) -> None:
         for wrapper in self.source.wrappers():
-            if wrapper.require_backward_grad_sync and self.session.steps_done:
+            if wrapper.require_backward_grad_sync and self.session.steps_in_training:
                 continue
             replicas = self.source.replicas_under(wrapper)
             if replicas and not wrapper.require_backward_grad_sync:
                 self.source.ranks_update_alike = False
-            elif replicas and not self.session.steps_done and not getattr(wrapper, "_lazy_init_ran", True):
+            elif (
+                replicas
+                and not self.session.steps_in_training
+                and not getattr(wrapper, "_lazy_init_ran", True)
+            ):
                 self.session.emit(UnusedWrapper(replicas=replicas), ("unused wrapper", replicas))
 
     def before_update(self, step: Step, optimizer: Any) -> None:

@@ -11,6 +11,7 @@ from torch.optim import optimizer as optimizer_hooks
 
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.frameworks.torch.source import TorchSource
+from rankwatch.frameworks.torch.trainings import Trainings
 from rankwatch.safety.guard import guarded
 from rankwatch.schema.steps import COMPILED, OPTIMIZER
 from rankwatch.session.session import Session
@@ -29,6 +30,7 @@ class Updates:
         self._session = session
         self._source = source
         self.ends = StepEnds(session, source.optimizers.__contains__)
+        self.trainings = Trainings(session, source)
         self._only: set[int] | None = None
         self._depth = 0
         self._outermost = 0
@@ -87,7 +89,7 @@ class Updates:
                 self.ends.expected.discard(id(optimizer))
             return None
         # torch.distributed.checkpoint makes a dummy update to get state that it can load into.
-        is_dummy = not self._session.steps_done and _frames_of(
+        is_dummy = not self.trainings.knows(optimizer) and _frames_of(
             lambda code: code.co_name == "_init_optim_state"
         )
         self._outermost = id(optimizer)
@@ -153,8 +155,15 @@ class Updates:
     def _begin(self, optimizer: torch.optim.Optimizer, skipped: bool = False) -> None:
         session = self._session
         self.ends.before_update(id(optimizer))
-        if not session.steps_done and session.updates_end_steps and not session.step.updated:
-            session.set_step(session.step.number or _resumed_step(optimizer))
+        if not session.start():
+            return
+        if self.trainings.enter(optimizer):
+            self.ends.expected = set(self._only or ()) or {
+                id(optimizer),
+                *self.ends.expected & set(self._source.optimizers),
+            }
+        if not session.steps_in_training and session.updates_end_steps and not session.step.updated:
+            session.number_first_step(lambda: _resumed_step(optimizer))
         session.step.note_skipped(skipped)
         groups = optimizer.param_groups
         session.before_update(optimizer, groups[0].get("lr") if groups else None)

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from rankwatch.frameworks.torch.layout import local
+from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.schema.integrity import FIRST_MOMENT, MOMENT_BOUND, SECOND_MOMENT
+from rankwatch.schema.steps import DETAILS
 from rankwatch.schema.tensors import TensorInfo
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
@@ -26,7 +28,7 @@ from rankwatch.tensors.watched import Optimized
 _ADAMS = {"Adam", "AdamW", "NAdam", "RAdam", "SparseAdam", "FusedAdam", "DeepSpeedCPUAdam"}
 _DTYPES = (torch.float32, torch.bfloat16, torch.float64)
 # It takes several passes and a temporary, so each check does one in so many tensors, and a window of each.
-_TURNS = 4
+_TURNS, _MOST_TENSORS = 4, 128
 _WINDOW_ELEMENTS = 1 << 20
 # Below this, squares underflow.
 _FLOOR = 1e-16
@@ -43,7 +45,7 @@ class _Window(NamedTuple):
 
 class AdamBound(Probe):
     name = "Adam bound"
-    only_checked_steps = True
+    work = DETAILS
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
@@ -52,19 +54,20 @@ class AdamBound(Probe):
         self._ranges = [[1.0, 0.0], [1.0, 0.0]]
 
     def before_first_update(self, step: Step) -> None:
-        if not step.checked:
-            return
-        optimized = self.recorder.source.optimized()
+        source = torch_source(self.recorder)
+        count = len(source.places)
+        turns = max(min(_TURNS, count), -(-count // _MOST_TENSORS), 1)
+        lap, turn = divmod(self._checks, turns)
+        self._checks += 1
+        optimized = source.optimized(slice(turn, None, turns))
         one_of_each_group = {id(each.group): each for each in optimized}
         betas = {key: each.group["betas"] for key, each in one_of_each_group.items() if _is_adam(each)}
         adams = [each for each in optimized if id(each.group) in betas and SECOND_MOMENT in each.state]
         bound = self._bound({tuple(betas[id(each.group)]) for each in adams}) if adams else None
         if bound is None:
             return
-        lap, turn = divmod(self._checks, min(_TURNS, len(adams)))
-        self._checks += 1
         with unobserved():
-            windows = [found for each in adams[turn::_TURNS] if (found := _window(each, lap))]
+            windows = [found for each in adams if (found := _window(each, lap))]
             try:
                 readings = [_ratios(group, bound) for group in _groups(windows)]
             except torch.cuda.OutOfMemoryError:

@@ -9,7 +9,7 @@ from rankwatch.frameworks.torch.gradient_hooks import GradientHooks, latest_of_e
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.schema.integrity import LOCAL_GRADIENT, LocalGradientNorm
 from rankwatch.schema.records import Record
-from rankwatch.schema.steps import BACKWARD
+from rankwatch.schema.steps import BACKWARD, DETAILS
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
@@ -21,7 +21,7 @@ _CHECK = "all gradients before reduction"
 
 class AllLocalGradients(Probe):
     name = "unreduced gradient"
-    only_checked_steps = True
+    work = DETAILS
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
@@ -33,7 +33,7 @@ class AllLocalGradients(Probe):
         self._has_peers = (self.recorder.rank.placement.world_size or 1) > 1
 
     def phase_begin(self, name: str) -> None:
-        if name == BACKWARD and self._has_peers and self.recorder.step.checked:
+        if name == BACKWARD and self._has_peers:
             self._passes += 1
             # Only the sum after the last micro-batch matters, and the last check told how many there are.
             if self._passes >= self._passes_last_time and not capturing():

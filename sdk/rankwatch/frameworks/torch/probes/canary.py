@@ -6,6 +6,7 @@ from rankwatch.export.queue import Deferred
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.schema.integrity import CanaryResult
 from rankwatch.schema.records import Record
+from rankwatch.schema.steps import DETAILS
 from rankwatch.session.probe import Probe
 from rankwatch.session.step import Step
 from rankwatch.tensors import capturing
@@ -22,7 +23,7 @@ _HALF_PRECISION = {torch.bfloat16, torch.float16}
 
 class Canary(Probe):
     name = "canary"
-    only_checked_steps = True
+    work = DETAILS
     _has_run = False
 
     def step_end(self, step: Step) -> None:

@@ -27,7 +27,7 @@ class FinalWeights(Probe):
         self._written_at_last_update: Any = None
 
     def step_end(self, step: Step) -> None:
-        if step.checked and self.recorder.source is self._source:
+        if step.plan.details and self.recorder.source is self._source:
             self._hold()
         if self._held:
             self._written_at_last_update = self._write_marks()

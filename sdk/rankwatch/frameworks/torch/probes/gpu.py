@@ -4,7 +4,7 @@ import torch
 
 from rankwatch.frameworks.torch.device_clock import device_clock
 from rankwatch.frameworks.torch.source import torch_source
-from rankwatch.schema.steps import FORWARD
+from rankwatch.schema.steps import DETAILS, FORWARD
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
@@ -16,7 +16,7 @@ from rankwatch.tensors.torch_tensors import unobserved
 
 class Gpu(Probe):
     name = "GPU"
-    only_checked_steps = True
+    work = DETAILS
     _has_tried = False
 
     def __init__(self, recorder: Recorder) -> None:

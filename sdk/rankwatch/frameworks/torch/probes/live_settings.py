@@ -7,13 +7,14 @@ from rankwatch.frameworks.torch import live_state
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.probes.environment import record_sections
 from rankwatch.schema.environment import FLAGS, LIBRARIES, MODEL, OPTIMIZER
+from rankwatch.schema.steps import DETAILS
 from rankwatch.session.probe import Probe
 from rankwatch.session.step import Step
 
 
 class LiveSettings(Probe):
     name = "live settings"
-    only_checked_steps = True
+    work = DETAILS
     _recorded = False
     _autocast: Any = None
 

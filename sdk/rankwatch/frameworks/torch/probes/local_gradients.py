@@ -20,8 +20,7 @@ from rankwatch.schema.steps import StepRecord
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
-from rankwatch.tensors import Measurement, capturing
-from rankwatch.tensors.fresh import measure_fresh
+from rankwatch.tensors import Measurement, capturing, measure
 
 _CHECK = "first-layer gradients before reduction"
 _TENSORS = 2
@@ -67,7 +66,7 @@ class LocalGradients(Probe):
                 if gradient.numel() > _SMALL_ELEMENTS and gradient.layout is torch.strided:
                     gradient = gradient[: max(_SMALL_ELEMENTS * len(gradient) // gradient.numel(), 1)]
                 # Sharding frameworks take the gradient away after each micro-batch, so each one counts.
-                self._read.append((name, measure_fresh(gradient)))
+                self._read.append((name, measure([gradient])))
             except Exception as error:
                 guard.fail(part, error)
 
@@ -78,7 +77,7 @@ class LocalGradients(Probe):
         read = list(self._read)
         self._read.clear()
         if not read:
-            if step.checked:
+            if step.plan.details:
                 self.recorder.coverage.miss(_CHECK, "no parameter got a gradient from backward")
             return
         self.recorder.coverage.count(_CHECK, len(dict(read)))

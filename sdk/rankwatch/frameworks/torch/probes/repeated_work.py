@@ -10,7 +10,7 @@ from rankwatch.frameworks.torch.probes.repeats.recomputation import Recomputatio
 from rankwatch.frameworks.torch.probes.repeats.replay import Replay, is_replayable
 from rankwatch.schema.integrity import Repeats
 from rankwatch.schema.records import Record
-from rankwatch.schema.steps import BACKWARD, FORWARD
+from rankwatch.schema.steps import BACKWARD, DETAILS, FORWARD
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
@@ -22,7 +22,7 @@ _MEASUREMENT_BYTES = 400
 
 class RepeatedWork(Probe):
     name = "recomputation and replay"
-    only_checked_steps = True
+    work = DETAILS
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
@@ -35,8 +35,6 @@ class RepeatedWork(Probe):
         self._replay: Replay | None = None
 
     def phase_begin(self, name: str) -> None:
-        if not self.recorder.step.checked:
-            return
         if name == FORWARD and self._recomputation is None:
             self._recomputation = Recomputation(self._recomputed)
             self._replay = Replay(self.recorder, self._choose_layers())
@@ -63,7 +61,7 @@ class RepeatedWork(Probe):
     def step_end(self, step: Step) -> None:
         recomputation, replay = self._recomputation, self._replay
         if recomputation is None or replay is None:
-            if step.checked:
+            if step.plan.details:
                 for check in (_RECOMPUTATION, _REPLAY):
                     self.recorder.coverage.miss(check, "the model was compiled, or not called as model(...)")
             return
@@ -75,7 +73,9 @@ class RepeatedWork(Probe):
         self._explain_gaps(recomputation)
         if replay.size and not self.recorder.rank.device.startswith("cpu"):
             # The device's time does not show on this thread's clock.
-            self.recorder.schedule.charge(self._replayed_share * (time.time_ns() - step.start_ns) / 1e9)
+            self.recorder.schedule.charge(
+                DETAILS, step.number, self._replayed_share * (time.time_ns() - step.start_ns) / 1e9
+            )
 
     def _queue(
         self,
@@ -91,7 +91,9 @@ class RepeatedWork(Probe):
 
         def build() -> list[Record]:
             comparisons = work.comparisons()
-            self.recorder.schedule.charge(sum(each.device_seconds for each in measurements))
+            self.recorder.schedule.charge(
+                DETAILS, step.number, sum(each.device_seconds for each in measurements)
+            )
             return [Repeats(step=step.number, check=check, comparisons=comparisons)]
 
         def ready() -> bool:

@@ -6,6 +6,7 @@ from rankwatch.frameworks.torch.layout import Framework
 from rankwatch.frameworks.torch.replicas import in_process_group
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.safety.guard import guarded
+from rankwatch.schema.steps import DETAILS
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
@@ -13,7 +14,7 @@ from rankwatch.session.step import Step
 
 class Topology(Probe):
     name = "topology"
-    only_checked_steps = True
+    work = DETAILS
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
@@ -22,7 +23,7 @@ class Topology(Probe):
         self._reported: dict[str, Framework] = {}
 
     def before_first_update(self, step: Step) -> None:
-        if not self.recorder.steps_done:
+        if not self.recorder.steps_in_training:
             # Wrappers finish setting themselves up in the first pass.
             self._source.invalidate()
             self._source.refresh()

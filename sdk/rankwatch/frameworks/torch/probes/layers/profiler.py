@@ -187,7 +187,9 @@ class Profiler(Probe, Listener):
         def build() -> list[Record]:
             chunks = list(self._chunk_costs(watch.seconds(), passes))
             most = max(passes.values())
-            return [LayerProfile(step=step.number, micro_batches=most, chunks=chunks, checked=step.checked)]
+            return [
+                LayerProfile(step=step.number, micro_batches=most, chunks=chunks, checked=step.plan.details)
+            ]
 
         self.recorder.queue.put(Deferred(watch.ready, build))
 

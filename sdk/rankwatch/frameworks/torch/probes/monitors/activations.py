@@ -95,9 +95,7 @@ class Activations(Probe, Listener):
     def _put_gradients(self) -> None:
         step = self.recorder.step
         for scope, readings, micro_batch in self._scaled:
-            self.recorder.tables.put(
-                scope, step.number, readings, (), unscaling(step.loss_scale), micro_batch
-            )
+            self.recorder.tables.put(scope, step.number, readings, unscaling(step.loss_scale), micro_batch)
         self._scaled = []
 
     def close(self) -> None:

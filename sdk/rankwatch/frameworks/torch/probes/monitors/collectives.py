@@ -6,7 +6,6 @@
 import functools
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -114,9 +113,7 @@ class Collectives(Probe):
             and self._monitoring.active(CC, scope)
             and len(self._readings[scope]) < _MAX_CALLS_PER_STEP
         ):
-            began = time.perf_counter()
             self._readings[scope].append(Readings.of(watched))
-            self.recorder.spend(time.perf_counter() - began)
 
     def step_end(self, step: Step) -> None:
         if not self._originals:

@@ -56,7 +56,7 @@ class UnreducedGradients(Probe):
         self.phase_end(BACKWARD)
         for micro_batch, readings in self._readings.items():
             self.recorder.tables.put(
-                GRADIENT_UNREDUCED, step.number, readings, (), unscaling(step.loss_scale), micro_batch
+                GRADIENT_UNREDUCED, step.number, readings, unscaling(step.loss_scale), micro_batch
             )
         if any(self._readings.values()):
             self.recorder.coverage.count(_CHECK)

@@ -16,6 +16,7 @@ from torch import nn
 from rankwatch.frameworks.torch.module_calls import Call, Listener
 from rankwatch.safety.guard import guarded
 from rankwatch.schema.integrity import Comparison, Outcome
+from rankwatch.schema.steps import DETAILS
 from rankwatch.session.recorder import Recorder
 from rankwatch.tensors import Measurement, capturing, measure
 from rankwatch.tensors.torch_tensors import dense_storage, unobserved
@@ -134,7 +135,7 @@ class Replay(Listener):
                     self._compare(
                         Comparison(name, label, dtype_name(first.dtype), f"{key} {label}"), first, second
                     )
-        self._recorder.spend(time.perf_counter() - began)
+        self._recorder.spend(DETAILS, time.perf_counter() - began)
 
     def _compare(self, comparison: Comparison, first: torch.Tensor, second: torch.Tensor) -> None:
         measurement = measure([first, second])

@@ -33,6 +33,7 @@ from rankwatch_agent.enrich.telemetry import METRICS_PERIOD_S, agent_resource
 from rankwatch_agent.errors import CommandError
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.forwarder import Forwarder
+from rankwatch_agent.forward.notify import Notifier
 from rankwatch_agent.forward.spool import Spool
 from rankwatch_agent.otlp.counters import Counters, reading
 from rankwatch_agent.otlp.refusal import STATUSES, Refusal
@@ -79,7 +80,13 @@ class Agent:
         # The pipeline sets it. Any thread may call it, to have a turn soon.
         self.wake: Callable[[], None] = lambda: None
         self._services = Services(
-            settings, terminal, self.counters, self._export, self._is_on_node, lambda: self.wake()
+            settings,
+            terminal,
+            self.counters,
+            self._export,
+            self._is_on_node,
+            lambda: self.wake(),
+            Notifier(settings),
         )
         self._only: Attempt | None = None
         self._start_ns = time.time_ns()
@@ -178,6 +185,7 @@ class Agent:
             time.sleep(0.02)
 
     def close(self, has_successor: bool = False) -> None:
+        self._services.notifier.close()
         self.forwarder.stop()
         for spool in self._spools():
             spool.close(has_successor)

@@ -19,6 +19,7 @@ from rankwatch_agent.cluster.uplink import Uplink
 from rankwatch_agent.detect.engine import Engine
 from rankwatch_agent.enrich.resources import environment_summary
 from rankwatch_agent.enrich.telemetry import Telemetry
+from rankwatch_agent.forward.notify import Notifier
 from rankwatch_agent.forward.spool import Spool
 from rankwatch_agent.node.watcher import WatchContext
 from rankwatch_agent.node.watching import Watching
@@ -49,6 +50,7 @@ class Services:
     # Whether the node watchers can see this rank's process, and it is running.
     is_on_node: Callable[[RankInfo], bool]
     wake: Callable[[], None]
+    notifier: Notifier
 
 
 class Attempt:
@@ -267,6 +269,8 @@ class Attempt:
             is_new = finding not in self.ledger
             if row := self.ledger.enter(finding, own):
                 self.spool.own.findings.append(row)
+                if row.own:
+                    self._services.notifier.announce(self.source, finding)
                 if is_new:
                     self.telemetry.report(finding, own)
                 if self.uplink and row.own:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankwatch.liveness.flight_recorder import FlightRecorder, places_in
+from rankwatch.frameworks.torch.flight_recorder import FlightRecorder, places_in
 from rankwatch.liveness.page import Header
 from rankwatch.safety import guard
 from rankwatch.schema.liveness import Collective, Frame, RankEnd, RankPause, RankResumed

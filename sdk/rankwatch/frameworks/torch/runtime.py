@@ -2,8 +2,8 @@
 
 import sys
 
+from rankwatch.frameworks.torch.flight_recorder import FlightRecorder
 from rankwatch.frameworks.torch.replicas import in_process_group
-from rankwatch.liveness.flight_recorder import FlightRecorder
 from rankwatch.liveness.runtime import Runtime
 from rankwatch.schema.liveness import Collective
 

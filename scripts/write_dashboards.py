@@ -155,6 +155,10 @@ def integrity() -> dashboard.Dashboard:
     def total(metric: str, label: str = "") -> str:
         return f"sum by ({label}) ({of_run(metric)})"
 
+    def of_kinds(title: str, kinds: str) -> timeseries.Panel:
+        counts = f'sum by (kind) (rankwatch_findings_total{{{RUN}, kind=~"{kinds}"}})'
+        return graph(title, "none", {"{{kind}}": counts})
+
     return board(
         "integrity",
         [
@@ -164,6 +168,8 @@ def integrity() -> dashboard.Dashboard:
                 "none",
                 {"{{severity}} {{kind}}": f"{total('rankwatch_findings_total', 'kind, severity')} > 0"},
             ),
+            of_kinds("Loop, data and resume", "training_loop|repeated_data|no_learning|resume"),
+            of_kinds("Speed and memory", "slowdown|straggler|memory_growth"),
             graph(
                 "Steps that were not finite, or skipped",
                 "none",

@@ -46,6 +46,16 @@ groups:
         annotations:
           summary: "The loss scaler keeps skipping steps in run {{ $labels.rankwatch_run_id }}."
           runbook: docs/runbooks.md#loss_scale
+      - alert: RankwatchMemoryGrowth
+        expr: rankwatch:findings:recent{kind="memory_growth"}
+        annotations:
+          summary: "Memory keeps growing and will run out in run {{ $labels.rankwatch_run_id }}."
+          runbook: docs/runbooks.md#memory_growth
+      - alert: RankwatchNoLearning
+        expr: rankwatch:findings:recent{kind="no_learning"}
+        annotations:
+          summary: "The weights have stopped moving in run {{ $labels.rankwatch_run_id }}."
+          runbook: docs/runbooks.md#no_learning
       - alert: RankwatchNonFinite
         expr: rankwatch:findings:recent{kind="non_finite"}
         annotations:
@@ -66,11 +76,26 @@ groups:
         annotations:
           summary: "The same computation gave two results in run {{ $labels.rankwatch_run_id }}."
           runbook: docs/runbooks.md#recompute_mismatch
+      - alert: RankwatchRepeatedData
+        expr: rankwatch:findings:recent{kind="repeated_data"}
+        annotations:
+          summary: "Batches or random numbers repeat in run {{ $labels.rankwatch_run_id }}."
+          runbook: docs/runbooks.md#repeated_data
       - alert: RankwatchReplicaDivergence
         expr: rankwatch:findings:recent{kind="replica_divergence"}
         annotations:
           summary: "Replicas of a weight differ between ranks in run {{ $labels.rankwatch_run_id }}."
           runbook: docs/runbooks.md#replica_divergence
+      - alert: RankwatchResume
+        expr: rankwatch:findings:recent{kind="resume"}
+        annotations:
+          summary: "A resume lost part of what was saved in run {{ $labels.rankwatch_run_id }}."
+          runbook: docs/runbooks.md#resume
+      - alert: RankwatchSlowdown
+        expr: rankwatch:findings:recent{kind="slowdown"}
+        annotations:
+          summary: "Steps have become slower in run {{ $labels.rankwatch_run_id }}."
+          runbook: docs/runbooks.md#slowdown
       - alert: RankwatchSpike
         expr: rankwatch:findings:recent{kind="spike"}
         annotations:
@@ -86,6 +111,11 @@ groups:
         annotations:
           summary: "One rank holds the others up in run {{ $labels.rankwatch_run_id }}."
           runbook: docs/runbooks.md#straggler
+      - alert: RankwatchTrainingLoop
+        expr: rankwatch:findings:recent{kind="training_loop"}
+        annotations:
+          summary: "The training loop mishandles gradients in run {{ $labels.rankwatch_run_id }}."
+          runbook: docs/runbooks.md#training_loop
       - alert: RankwatchWeightCorruption
         expr: rankwatch:findings:recent{kind="weight_corruption"}
         annotations:

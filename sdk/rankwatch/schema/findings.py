@@ -24,7 +24,7 @@ KINDS: dict[str, tuple[Severity, ...]] = {
     "non_finite": ("warning", "critical"),
     "optimizer_state": ("warning", "critical"),
     "outside_write": ("info",),
-    "rank_failure": ("warning", "critical"),
+    "rank_failure": ("info", "warning", "critical"),
     "recompute_mismatch": ("warning", "critical"),
     "repeated_data": ("info", "warning"),
     "replica_divergence": ("warning", "critical"),

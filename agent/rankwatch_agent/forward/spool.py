@@ -62,7 +62,7 @@ class Spool:
         self._forwarder.remove(self.backlog)
         self.store.close(tidy=not has_successor)
         if not has_successor:
-            self._presence.show("done")
+            self._presence.show("done", is_cut_short=self.phase != "forwarding" or bool(self.own.findings))
 
     def _note_failure(self, error: StoreUnwritable) -> None:
         self._failed_s = time.monotonic()

@@ -266,7 +266,7 @@ class Attempt:
 
     def _enter(self, findings: Iterable[Finding], own: bool) -> None:
         for finding in findings:
-            is_new = finding not in self.ledger
+            is_new = self.ledger.is_news(finding)
             if row := self.ledger.enter(finding, own):
                 self.spool.own.findings.append(row)
                 if row.own:

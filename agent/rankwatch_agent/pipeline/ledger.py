@@ -4,8 +4,9 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable
+from typing import get_args
 
-from rankwatch.schema.findings import Finding
+from rankwatch.schema.findings import Finding, Severity
 from rankwatch_agent.pipeline.terminal import Terminal
 from rankwatch_agent.store.tables import FindingRow
 
@@ -31,20 +32,24 @@ class Ledger:
     def revision(self) -> str:
         return f"{self._instance}-{self._changes}"
 
-    def __contains__(self, finding: Finding) -> bool:
-        return finding.id in self._rows
+    def is_news(self, finding: Finding) -> bool:
+        """It is unknown, or graver than the version that is known."""
+        known = self._rows.get(finding.id)
+        return not known or _gravity(finding) > _gravity(known.finding)
 
     def own_findings(self) -> list[Finding]:
         return [row.finding for row in self._rows.values() if row.own]
 
     def enter(self, finding: Finding, own: bool) -> FindingRow | None:
         """The row to store, unless the ledger has this version or a later one."""
-        known = self._rows.get(finding.id)
-        if known and _symptoms(known.finding) >= _symptoms(finding):
+        known, is_news = self._rows.get(finding.id), self.is_news(finding)
+        if known and _version(known.finding) >= _version(finding):
             return None
-        self._rows[finding.id] = FindingRow(finding, known.own if known else own, time.time_ns())
+        # Whichever agent raises a finding's severity reports that.
+        own = known.own if known and not is_news else own
+        self._rows[finding.id] = FindingRow(finding, own, time.time_ns())
         self._changes += 1
-        if own and not known:
+        if own and is_news:
             self.own_counts[finding.kind, finding.severity] += 1
             if finding.severity != "info":
                 self.announce(finding.id)
@@ -62,5 +67,9 @@ class Ledger:
         return unprinted
 
 
-def _symptoms(finding: Finding) -> int:
-    return len(finding.evidence.get("symptoms", ()))
+def _gravity(finding: Finding) -> int:
+    return get_args(Severity).index(finding.severity)
+
+
+def _version(finding: Finding) -> tuple[int, int]:
+    return _gravity(finding), len(finding.evidence.get("symptoms", ()))

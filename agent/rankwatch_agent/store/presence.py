@@ -25,11 +25,11 @@ class PresenceWriter:
         self._shown = Presence("starting")
         self._shown_s = 0.0
 
-    def show(self, phase: Phase) -> None:
+    def show(self, phase: Phase, is_cut_short: bool = False) -> None:
         """Call it often: it writes when the phase is new or a beat is due."""
         if phase == self._shown.phase and time.monotonic() - self._shown_s < BEAT_S:
             return
-        self._shown = Presence(phase, self._shown.beat + 1, _pid_space(), os.getpid())
+        self._shown = Presence(phase, self._shown.beat + 1, _pid_space(), os.getpid(), is_cut_short)
         self._shown_s = time.monotonic()
         # On a full disk commands still learn from the pid, or from the silence, that the agent has gone.
         with contextlib.suppress(OSError):
@@ -45,7 +45,18 @@ def read_presence(store_path: Path) -> Presence:
     except (OSError, msgspec.DecodeError):
         return Presence("done")
     gone = presence.pid_space == _pid_space() and not is_running(presence.pid)
-    return Presence("done") if gone or silent_s > _SILENCE_S else presence
+    if gone or silent_s > _SILENCE_S:
+        return Presence("done", is_cut_short=_owes_verdict(presence))
+    return presence
+
+
+def ended_early(store_path: Path) -> bool:
+    presence = read_presence(store_path)
+    return presence.phase == "done" and presence.is_cut_short
+
+
+def _owes_verdict(presence: Presence) -> bool:
+    return presence.is_cut_short or presence.phase not in ("forwarding", "done")
 
 
 def is_running(pid: int) -> bool:

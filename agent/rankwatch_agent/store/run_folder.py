@@ -9,6 +9,7 @@ from rankwatch.schema.agent import PRESENCE_SUFFIX, Signal
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import Record, Source
 from rankwatch_agent.errors import CommandError
+from rankwatch_agent.store.gaps import Gap, gaps_of
 from rankwatch_agent.store.presence import read_presence
 from rankwatch_agent.store.reader import StoreReader
 from rankwatch_agent.store.tables import STORE_SUFFIX
@@ -46,6 +47,15 @@ class Run:
         rows.sort(key=lambda row: row.stored_ns)
         latest = {(row.finding.attempt, row.finding.id): row.finding for row in rows}
         return sorted(latest.values(), key=lambda finding: (finding.attempt, finding.time_ns))
+
+    def gaps(self) -> list[Gap]:
+        """By attempt and time. Of those with one cause in one attempt, the earliest."""
+        stores = {store.path: store for store in self.stores()}
+        found = (
+            gap for path in {*stores, *_agent_files(self.path)} for gap in gaps_of(path, stores.get(path))
+        )
+        earliest = {(gap.attempt, gap.why): gap for gap in sorted(found, reverse=True)}
+        return sorted(earliest.values())
 
     def records(self, *types: type[Record]) -> Iterator[tuple[Source, Record]]:
         """Records of exactly these types, or of all. Each rank's come in order, one store after another."""

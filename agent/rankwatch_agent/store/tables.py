@@ -104,8 +104,15 @@ class Tables(ABC):
     def dropped(self) -> dict[str, int]:
         return dict(self.query("SELECT what, count FROM dropped"))
 
-    def last_batch_id(self) -> int:
-        return self.query("SELECT coalesce(max(id), 0) FROM records")[0][0]
+    def last_batch_id(self, types: Sequence[type[Record]] = ()) -> int:
+        """Of those that hold one of `types`."""
+        ((end,),) = self.query("SELECT coalesce(max(id), 0) FROM records")
+        sql = f"SELECT max(id) FROM records WHERE id > ? AND id <= ? AND ({holds_any(types)})"
+        while types and end > 0:
+            if found := self.query(sql, end - _ROWS_PER_SCAN, end)[0][0]:
+                return found
+            end -= _ROWS_PER_SCAN
+        return max(end, 0)
 
     def batches(self, types: Sequence[type[Record]], after: int, last: int) -> Iterator[tuple[int, Batch]]:
         """The batches with ids above `after` and up to `last` that hold one of `types`."""

@@ -103,7 +103,7 @@ class Store(Tables):
         )
         self._connection.executemany(
             "INSERT INTO findings VALUES (?1, ?2, ?3, ?4) "
-            "ON CONFLICT (id) DO UPDATE SET stored_ns = ?2, body = ?4",
+            "ON CONFLICT (id) DO UPDATE SET stored_ns = ?2, own = ?3, body = ?4",
             ((found.id, at_ns, own, msgspec.msgpack.encode(found)) for found, own, at_ns in write.findings),
         )
 

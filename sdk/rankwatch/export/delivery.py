@@ -81,7 +81,7 @@ class Delivery:
         return not self._outbox
 
     def fetch_findings(self, settle_step: int | None = None, timeout_s: float = 0.0) -> list[Finding]:
-        """The findings that are new to this rank. A plain Collector has none."""
+        """The findings that are new to this rank, or have changed in severity. A plain Collector has none."""
         if self._revision is None or not (self._findings_changed or settle_step is not None):
             return []
         query: dict[str, object] = {"run": self._identity.run, "attempt": self._identity.attempt}
@@ -98,9 +98,9 @@ class Delivery:
         for finding in answer.findings:
             if finding.id in answer.to_print:
                 guard.say(finding.line())
-        seen = {finding.id for finding in self.findings}
+        seen = {(finding.id, finding.severity) for finding in self.findings}
         self.findings = answer.findings
-        return [finding for finding in answer.findings if finding.id not in seen]
+        return [finding for finding in answer.findings if (finding.id, finding.severity) not in seen]
 
     def leave(self, dropped_in_queue: int) -> None:
         """At exit: what was not delivered is left for the sidecar, or reported lost."""

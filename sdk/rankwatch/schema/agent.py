@@ -20,6 +20,8 @@ PRESENCE_SUFFIX = ".state"
 # Log events of each agent that has ranks. The second has the number of steps, and of warnings and criticals.
 ATTEMPT_STARTED = "rankwatch.attempt.started"
 ATTEMPT_ENDED = "rankwatch.attempt.ended"
+# A rank's log event as RANKWATCH_HALT ends it, with the finding's id and kind.
+HALTED = "rankwatch.halted"
 
 # In the node-local folder that a sidecar shares with its ranks.
 SOCKET_FILE = "agent.sock"
@@ -40,6 +42,8 @@ class Presence(msgspec.Struct, frozen=True):
     # Names the space in which `pid` has a meaning: one boot of one host, and one container.
     pid_space: str = ""
     pid: int = 0
+    # It is done, but its store lacks the last verdict.
+    is_cut_short: bool = False
 
 
 class SidecarOrder(msgspec.Struct):
@@ -68,6 +72,13 @@ class AgentGaps(Record):
     """What an agent could not judge, and why. Each record adds to the earlier ones."""
 
     gaps: dict[str, str]
+
+
+class RecordGap(Record):
+    """Something that happened from this time on may be missing from the store, or was never judged."""
+
+    since_ns: int
+    why: str
 
 
 def birth(process: Any) -> int:

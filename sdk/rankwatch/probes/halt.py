@@ -8,19 +8,22 @@ from typing import NoReturn
 from rankwatch.probes.saves import saves
 from rankwatch.probes.weights import record_weights_and_state
 from rankwatch.safety import guard
+from rankwatch.schema.agent import HALTED
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.integrity import CheckBeforeSave
-from rankwatch.schema.steps import BACKWARD, DATA, FORWARD, OPTIMIZER
+from rankwatch.schema.records import Event
+from rankwatch.schema.steps import BACKWARD, COMPILED, DATA, FORWARD, OPTIMIZER
 from rankwatch.schema.tensors import STATE_BEFORE, WEIGHT_SAVED
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
-from rankwatch.settings.halt import HALT
+from rankwatch.settings.halt import CRITICAL, HALT, HANG
 
 EXIT_STATUS = 65
 _LISTENING_PERIOD_S = 0.4
 _ANY_STEP = -1
 _VERDICT_WAIT_S = 5.0
+_FLUSH_S = 1.0
 # Time for the peers to hear of the finding too, before this rank's exit breaks their collectives.
 _PEER_WAIT_S = 3.0
 # A rank that waits for a peer which has halted never reaches its next step, and is ended from outside.
@@ -28,6 +31,9 @@ _LEAST_PATIENCE_S = 10.0
 _PATIENCE_STEPS = 3
 # Ending a rank while it saves would leave half a checkpoint.
 _PATIENCE_WHILE_SAVING_S = 600.0
+# A hang ends the job when it has lasted this many times as long as when it was reported.
+_HANG_PATIENCE = 3
+_IN_STEP = (DATA, FORWARD, BACKWARD, OPTIMIZER)
 
 
 class Halt(Probe):
@@ -38,6 +44,9 @@ class Halt(Probe):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._cause: Finding | None = None
+        self._hang: Finding | None = None
+        self._moved_s = time.monotonic()
+        self._stepped_ns = 0
         self._has_said = False
         self._saves = saves(recorder)
         self._step_s = 0.0
@@ -50,20 +59,38 @@ class Halt(Probe):
         while self.recorder.is_open and not self._cause:
             if self.recorder.settings[HALT]:
                 self.recorder.await_findings(_ANY_STEP)
+            if (hang := self._hang) and self._is_still_hung(hang):
+                self._cause = self._cause or hang
+                self._end(f"; it has stood still for {time.monotonic() - self._moved_s:.0f} s")
             time.sleep(_LISTENING_PERIOD_S)
         if self._cause:
             self._end_if_stuck()
 
+    def _halts_on(self, cause: str) -> bool:
+        return cause in (self.recorder.settings[HALT] or ())
+
+    def _is_still_hung(self, hang: Finding) -> bool:
+        if self._stepped_ns > hang.time_ns or not self._halts_on(HANG) or not self.recorder.is_open:
+            return False
+        patience_s = max(_LEAST_PATIENCE_S, _HANG_PATIENCE * hang.evidence.get("idle_seconds", 0.0))
+        if self._saves.open:
+            patience_s = max(patience_s, _PATIENCE_WHILE_SAVING_S)
+        return time.monotonic() - self._moved_s > patience_s
+
     def new_findings(self, findings: list[Finding]) -> None:
         identity = self.recorder.identity
-        if not identity or not self.recorder.settings[HALT]:
-            return
-        # An earlier attempt's finding is what this one has resumed from.
-        critical = (one for one in findings if one.severity == "critical" and one.attempt == identity.attempt)
-        self._cause = self._cause or next(critical, None)
+        for finding in findings:
+            # An earlier attempt's finding is what this one has resumed from.
+            if not identity or finding.attempt != identity.attempt:
+                continue
+            if finding.kind == HANG:
+                self._hang = finding if _is_unmeant(finding) else self._hang
+            elif finding.severity == "critical" and self._halts_on(CRITICAL):
+                self._cause = self._cause or finding
 
     def phase_begin(self, name: str) -> None:
-        if name in (DATA, FORWARD, BACKWARD, OPTIMIZER):
+        self._moved_s = time.monotonic()
+        if name in _IN_STEP:
             self._stop_if_due()
 
     def phase_end(self, name: str) -> None:
@@ -72,13 +99,14 @@ class Halt(Probe):
             self._stop_if_due()
 
     def step_end(self, step: Step) -> None:
-        self._step_s = (time.time_ns() - step.start_ns) / 1e9
+        self._stepped_ns, self._moved_s = time.time_ns(), time.monotonic()
+        self._step_s = (self._stepped_ns - step.start_ns) / 1e9
 
     def step_begin(self, step: Step) -> None:
         self._stop_if_due()
 
     def before_save(self) -> None:
-        if self.recorder.settings[HALT] and not self._cause:
+        if self._halts_on(CRITICAL) and not self._cause:
             self.new_findings(self._check())
         if self._cause:
             self._stop("; the save was not made")
@@ -119,15 +147,35 @@ class Halt(Probe):
         rank, cause = self.recorder.rank.placement.rank or 0, self._cause
         when = "" if cause.step is None else f" of step {cause.step}"
         guard.say(
-            f"rankwatch: halting rank {rank} at step {self.recorder.step.number} after the critical "
+            f"rankwatch: halting rank {rank} at step {self.recorder.step.number} after the {cause.severity} "
             f"{cause.kind}{when} (RANKWATCH_HALT){detail}"
         )
+        about = {"rankwatch.finding.id": cause.id, "rankwatch.finding.kind": cause.kind}
+        step = self.recorder.step.number
+        self.recorder.emit(Event(name=HALTED, time_ns=time.time_ns(), step=step, attributes={**about}))
+        # Delivered now: the launcher kills this rank as soon as a peer has left.
+        self.recorder.await_findings(_ANY_STEP, _FLUSH_S)
         return True
 
     def _end_if_stuck(self) -> None:
         began_s, patience_s = time.monotonic(), max(_LEAST_PATIENCE_S, _PATIENCE_STEPS * self._step_s)
         while time.monotonic() - began_s < (_PATIENCE_WHILE_SAVING_S if self._saves.open else patience_s):
             time.sleep(_LISTENING_PERIOD_S)
-        self._say("; it did not reach its next step")
+        self._end("; it did not reach its next step")
+
+    def _end(self, detail: str) -> NoReturn:
+        self._say(detail)
         self.recorder.close()
         os._exit(EXIT_STATUS)
+
+
+def _is_unmeant(hang: Finding) -> bool:
+    """A warning may be about work between steps, such as an evaluation or an upload, which may take hours."""
+    return hang.severity == "critical" or (
+        hang.severity == "warning"
+        and all(
+            group["state"] == "waiting"
+            or (group["phase"] in (*_IN_STEP, COMPILED) and group["state"] != "moving")
+            for group in hang.evidence.get("groups", ())
+        )
+    )

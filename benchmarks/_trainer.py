@@ -20,7 +20,7 @@ from rankwatch_agent.store.run_folder import open_run
 
 REPO = Path(__file__).parents[1]
 WATCHED = {"RANKWATCH": "1", "RANKWATCH_STRICT": "1"}
-_STEADY = {
+STEADY = {
     "OMP_NUM_THREADS": "1",
     "PYTHONHASHSEED": "0",
     "WANDB_MODE": "disabled",
@@ -32,7 +32,7 @@ _STEADY = {
 
 def environment(variables: Mapping[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("RANKWATCH", "OTEL_"))}
-    return {**kept, **_STEADY, **variables}
+    return {**kept, **STEADY, **variables}
 
 
 class Trainer:

@@ -203,7 +203,7 @@ TORCH = {
 }
 
 TABLES = {
-    "frameworks/torch/ tensors/torch_ tensors/triton_ liveness/flight_recorder.py": TORCH,
+    "frameworks/torch/ tensors/torch_ tensors/triton_": TORCH,
     "checkpoint/storage.py": {"fsspec.AbstractFileSystem": "_strip_protocol"},
     "liveness/uncaught.py": {"runpy": "_run_module_as_main"},
     "frameworks/torch/probes/saves.py": {"tempfile": "_TemporaryFileWrapper"},

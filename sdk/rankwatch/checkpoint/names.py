@@ -16,13 +16,6 @@ TRAINING_STATE_FILE = re.compile(
     r"(^|/)(optim|scheduler|scaler|rng_state|random_states|train|distrib_optim)|_optim_states\.pt$"
 )
 
-# These hold infinity or NaN by design: a best score so far, an attention mask, an observer's range.
-_BOOKKEEPING = re.compile(
-    r"(^|[._])(callbacks|loops|metrics?|loss(es)?|best|score|history|mask(ed)?|m(in|ax)_vals?|observer|scaler"
-    r"|scheduler|rng|extra_state)([._]|$)",
-    re.IGNORECASE,
-)
-_LEARNED = re.compile(r"(^|[._])(weight|kernel|exp_avg|exp_avg_sq)$")
 _OPTIMIZER_STATE = re.compile(r"(^|[._])(optim(izer)?s?|opt_state|exp_avg|momentum)([._]|$)|^state\.")
 _NAMED_STEP = re.compile(r"(?:step|iter(?:ation)?|ckpt|checkpoint)s?[-_=]?(\d{1,18})(?!\d)", re.IGNORECASE)
 _EPOCH = re.compile(r"epoch[-_=]?(\d{1,18})(?!\d)", re.IGNORECASE)
@@ -31,14 +24,6 @@ _NUMBER = re.compile(r"(?<![\dA-Za-z])(?<!\d\.)(\d{1,18})(?![\dA-Za-z]|\.\d)")
 _OWNER = re.compile(
     r"__(\d+)_|zero_pp_rank_(\d+)_mp_rank_00|(mp_rank(?:_\d+)+)|(?:rank|rng_state|process)[-_]?(\d+)"
 )
-
-
-def is_bookkeeping(tensor: str) -> bool:
-    return bool(_BOOKKEEPING.search(tensor)) and not is_learned(tensor) and not tensor.endswith(".bias")
-
-
-def is_learned(tensor: str) -> bool:
-    return bool(_LEARNED.search(tensor))
 
 
 def is_optimizer_state(file: str, tensor: str) -> bool:

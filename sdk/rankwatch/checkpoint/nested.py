@@ -25,21 +25,26 @@ def named_leaves(
     root: Any, children: Callable[[Any], Children] = plain_children
 ) -> Iterator[tuple[str, Any]]:
     """Names such as "model.blocks.0.weight". A container that appears twice is entered once."""
+    return ((name, value) for _, name, value in held_leaves(root, children))
+
+
+def held_leaves(root: Any, children: Callable[[Any], Children]) -> Iterator[tuple[str, str, Any]]:
+    """Each leaf with the name of its container, and its own."""
     # Holds the containers too, so that no id is used again.
     entered: dict[int, Any] = {}
-    stack: list[tuple[str, Iterator[tuple[Any, Any]]]] = [("", iter([(None, root)]))]
+    stack: list[tuple[str, str, Iterator[tuple[Any, Any]]]] = [("", "", iter([(None, root)]))]
     while stack:
-        prefix, pairs = stack[-1]
+        outer, prefix, pairs = stack[-1]
         for key, value in pairs:
-            name = prefix if key is None else _joined(prefix, key)
+            holder, name = (outer, prefix) if key is None else (prefix, _joined(prefix, key))
             if id(value) in entered:
                 continue
             inner = children(value)
             if inner is None:
-                yield name, value
+                yield holder, name, value
             elif len(stack) < _MAX_DEPTH:
                 entered[id(value)] = value
-                stack.append((name, iter(inner)))
+                stack.append((holder, name, iter(inner)))
                 break
         else:
             stack.pop()

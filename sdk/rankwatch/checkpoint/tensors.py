@@ -98,6 +98,10 @@ class Tensor:
     copies: Sequence["Tensor"] = ()
     # In place of pieces, where a library has to decode it: opens it, and gives a reader of boxes.
     decoder: Callable[[], Callable[[Shape, Shape], np.ndarray]] | None = None
+    # The name of the dict, list or object that holds it in the saved state. Empty at the top.
+    holder: str = ""
+    # It was saved as a parameter that takes gradients.
+    is_parameter: bool = False
 
     @property
     def count(self) -> int:

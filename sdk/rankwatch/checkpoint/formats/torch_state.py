@@ -6,7 +6,7 @@ from typing import Any
 
 from rankwatch.checkpoint.formats.contents import FileContents
 from rankwatch.checkpoint.formats.pickles import Call, Global, fields_of, unwrapped
-from rankwatch.checkpoint.nested import Children, named_leaves, plain_children
+from rankwatch.checkpoint.nested import Children, held_leaves, plain_children
 from rankwatch.checkpoint.report import Damage
 from rankwatch.checkpoint.tensors import Extent, Piece, Tensor, as_shape, is_size, numpy_dtype
 
@@ -70,9 +70,17 @@ def describe_state(root: Any, contents: FileContents) -> None:
     contents.keys = frozenset(
         key for key in itertools.islice(fields_of(root), _MAX_SCALARS) if isinstance(key, str)
     )
-    for name, value in named_leaves(root, _children):
-        if isinstance(value, Call) and value.name in _VIEWS:
-            _add_tensor(contents, name, value)
+    parameters: set[int] = set()
+
+    def children(value: Any) -> Children:
+        is_parameter = isinstance(value, Call) and value.name.startswith("_rebuild_parameter")
+        if is_parameter and isinstance(value.arguments, tuple) and value.arguments[1:2] == (True,):
+            parameters.add(id(value.arguments[0]))
+        return state_children(value)
+
+    for holder, name, value in held_leaves(root, children):
+        if is_tensor(value):
+            _add_tensor(contents, holder, name, value, id(value) in parameters)
         elif isinstance(value, Call | Storage):
             contents.has_unlisted = True
         elif isinstance(value, str | int | float | None) and name.count(".") < _SCALAR_DEPTH:
@@ -85,7 +93,11 @@ def describe_state(root: Any, contents: FileContents) -> None:
                 contents.scalars[name] = value
 
 
-def _children(value: Any) -> Children:
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Call) and value.name in _VIEWS
+
+
+def state_children(value: Any) -> Children:
     if not isinstance(value, Call):
         return plain_children(value)
     if value.name in _VIEWS or value.name in _INLINE:
@@ -117,7 +129,7 @@ def _attributes(state: Any) -> Any:
     return (state[1] or state[0]) if is_pair else state
 
 
-def _add_tensor(contents: FileContents, name: str, call: Call) -> None:
+def _add_tensor(contents: FileContents, holder: str, name: str, call: Call, is_parameter: bool) -> None:
     try:
         storage, start, shape, strides = call.arguments[:4]
         dtype = dtype_of(call.arguments[6]) if call.name.endswith("v3") else storage.dtype
@@ -137,4 +149,4 @@ def _add_tensor(contents: FileContents, name: str, call: Call) -> None:
         piece.extent.dtype, piece.extent.label = dtype, name
     if name in contents.tensors:
         name = f"{name}#{len(contents.tensors)}"
-    contents.tensors[name] = Tensor(dtype, shape, [piece])
+    contents.tensors[name] = Tensor(dtype, shape, [piece], holder=holder, is_parameter=is_parameter)

@@ -142,7 +142,8 @@ def _items(metadata: dict[str, Any], wholes: dict[str, Tensor], covers_all: bool
             continue
         properties = described["properties"].state
         dtype = dtype_of(properties[0] if isinstance(properties, tuple) else properties["dtype"])
-        whole = wholes.setdefault(name, Tensor(dtype, as_shape(unwrapped(described["size"])), ()))
+        size, holder = as_shape(unwrapped(described["size"])), _holder(metadata, name)
+        whole = wholes.setdefault(name, Tensor(dtype, size, (), holder=holder))
         boxes = {
             as_shape(unwrapped(chunk["offsets"])): as_shape(unwrapped(chunk["sizes"]))
             for chunk in sorted(
@@ -162,6 +163,13 @@ def _items(metadata: dict[str, Any], wholes: dict[str, Tensor], covers_all: bool
         if covers_all and (lacking := whole.count - sum(map(math.prod, boxes.values()))) > 0:
             raise Damage("incomplete", f"no piece holds {lacking:,} of its {whole.count:,} elements", name)
     return list(stored.values())
+
+
+def _holder(metadata: dict[str, Any], name: str) -> str:
+    """The default planner notes the keys that it joined into each name."""
+    keys = fields_of(metadata.get("planner_data")).get(name)
+    last = keys[-1] if isinstance(keys, tuple) and keys else None
+    return name.removesuffix(str(last)).rstrip(".") if isinstance(last, str | int) else ""
 
 
 def _is_complete(directory: Directory, file: str, items: list[_Item]) -> bool:

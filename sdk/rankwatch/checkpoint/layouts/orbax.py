@@ -134,7 +134,11 @@ def _arrays(directory: Directory, tree: _Tree) -> dict[str, Tensor]:
         try:
             array = _open(spec, name)
             arrays[name] = Tensor(
-                array.dtype.numpy_dtype.name, array.shape, (), decoder=functools.partial(_decoder, spec, name)
+                array.dtype.numpy_dtype.name,
+                array.shape,
+                (),
+                decoder=functools.partial(_decoder, spec, name),
+                holder=name.rpartition(".")[0],
             )
         except Damage as damage:
             directory.fault(damage.verdict, None, str(damage), name)

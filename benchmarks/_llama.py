@@ -1,6 +1,6 @@
 """The reference job: a Hugging Face Llama of 4 layers with AdamW, at 4,096 tokens a rank and step.
 
-It runs in .venvs/torch-frameworks, under torchrun's variables, and takes a JSON object of `train`'s arguments.
+It runs in .venvs/torch-frameworks, under torchrun's variables. Its argument is that of `train`, as JSON.
 """
 
 import ctypes

@@ -39,7 +39,9 @@ def cost(width: int, way: str, bf16: bool) -> list[str]:
     return [
         f"{width}, {way}, {'bf16' if bf16 else 'fp32'}",
         f"{step_s * 1000:.0f} ms",
-        " / ".join(f"{np.mean([step.planned(work) for step in steps]):.0%}" for work in (WEIGHTS, STATE, GRADIENTS)),
+        " / ".join(
+            f"{np.mean([step.planned(work) for step in steps]):.0%}" for work in (WEIGHTS, STATE, GRADIENTS)
+        ),
         str(intervals["details"]),
         *(f"{percent:.2f}%" for percent in (*percents, sum(percents))),
         at_most(sum(percents), 1),
@@ -54,7 +56,9 @@ def named(way: str, sites: list[str], count: int) -> str:
     flips = [
         {"step": 20 + at, "rank": chance.randrange(2), "site": site, "name": name}
         | {"element": chance.randrange(128 * 64), "bit": chance.randrange(23)}
-        for at, (site, name) in enumerate(zip(itertools.cycle(sites), chance.sample(names, count), strict=False))
+        for at, (site, name) in enumerate(
+            zip(itertools.cycle(sites), chance.sample(names, count), strict=False)
+        )
     ]
     with tempfile.TemporaryDirectory() as folder:
         findings = run(folder, width=128, way=way, bf16=False, steps=22 + count, flips=flips).alarms()
@@ -70,13 +74,30 @@ def _names(finding: Any, fault: dict[str, Any], way: str) -> bool:
     half = 128 * (176 if "mlp" in name else 64)
     is_in_whole = way == "fsdp2" and "element_of" not in finding.evidence
     element = fault["element"] + is_in_whole * fault["rank"] * half
-    return (*place, finding.evidence.get("element")) == ([fault["rank"]], fault["step"], name, fault["bit"], element)
+    return (*place, finding.evidence.get("element")) == (
+        [fault["rank"]],
+        fault["step"],
+        name,
+        fault["bit"],
+        element,
+    )
 
 
 def main() -> None:
     print_table(
         "The reference job on 2 ranks: CPU time of rank 0, as a share of its step",
-        ["Job", "Step", "Weights / state / gradients read", "Details every", "Around the update", "In the passes", "Threads", "Together", "Target", "Alarms"],
+        [
+            "Job",
+            "Step",
+            "Weights / state / gradients read",
+            "Details every",
+            "Around the update",
+            "In the passes",
+            "Threads",
+            "Together",
+            "Target",
+            "Alarms",
+        ],
         [cost(*case) for case in itertools.product((128, 256), ("ddp", "fsdp2"), (False, True))],
     )
     in_memory = ["weight", "exp_avg", "exp_avg_sq"]

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from rankwatch.export.delivery import Delivery
 from rankwatch.export.encoder import Encoder, Request
-from rankwatch.export.queue import Deferred, RecordQueue
+from rankwatch.export.queue import Late, RecordQueue
 from rankwatch.identity.placement import Identity
 from rankwatch.identity.rank import Rank
 from rankwatch.identity.run_name import agree_on_identity
@@ -169,8 +169,8 @@ class Exporter:
                 self._encoder.requests([record for item in portion for record in self._built(item)])
             )
 
-    def _built(self, item: Record | Deferred) -> list[Record]:
-        if not isinstance(item, Deferred):
+    def _built(self, item: Record | Late) -> list[Record]:
+        if isinstance(item, Record):
             return [item]
         try:
             return item.build()

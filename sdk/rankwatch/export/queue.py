@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from rankwatch.schema.records import Event, Record, Span
 from rankwatch.schema.tensors import TensorTable
@@ -14,8 +14,19 @@ _SMALL_ITEM_BYTES = 2048
 _PORTION_BYTES = 1 << 19
 
 
-class Deferred(NamedTuple):
+class Late(Protocol):
     """Records that are built on the export thread, once a device has finished with them."""
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    def ready(self) -> bool: ...
+
+    def build(self) -> list[Record]: ...
+
+
+class Deferred(NamedTuple):
+    """A `Late` made of two functions."""
 
     ready: Callable[[], bool]
     build: Callable[[], list[Record]]
@@ -31,7 +42,7 @@ class RecordQueue:
         self.sticky: dict[Hashable, Record] = {}
         # Set when the queue is filling faster than the export thread's period allows for.
         self.wake = threading.Event()
-        self._items: deque[Record | Deferred] = deque()
+        self._items: deque[Record | Late] = deque()
         # Each counter has its own writing side; a lost update only shifts the bound by one item.
         self._put_bytes = self._taken_bytes = 0
 
@@ -39,7 +50,7 @@ class RecordQueue:
     def held_bytes(self) -> int:
         return self._put_bytes - self._taken_bytes
 
-    def put(self, item: Record | Deferred, sticky_key: Hashable | None = None) -> None:
+    def put(self, item: Record | Late, sticky_key: Hashable | None = None) -> None:
         held_bytes = self._put_bytes - self._taken_bytes
         if sticky_key is not None and isinstance(item, Record):
             self.sticky[sticky_key] = item
@@ -51,14 +62,22 @@ class RecordQueue:
         if held_bytes > MAX_QUEUED_BYTES // 4 and not self.wake.is_set():
             self.wake.set()
 
-    def take_ready(self) -> Iterator[list[Record | Deferred]]:
+    def put_small(self, item: Late) -> None:
+        """The short way, for what comes on every step."""
+        if self._put_bytes - self._taken_bytes > MAX_QUEUED_BYTES // 4:
+            self.put(item)
+        else:
+            self._put_bytes += _SMALL_ITEM_BYTES
+            self._items.append(item)
+
+    def take_ready(self) -> Iterator[list[Record | Late]]:
         """In order, up to the first that is not ready. In portions, so that encoding a full queue does
         not hold several copies of it."""
-        portion: list[Record | Deferred] = []
+        portion: list[Record | Late] = []
         portion_end = self._taken_bytes + _PORTION_BYTES
         for _ in range(len(self._items)):
             item = self._items[0]
-            if isinstance(item, Deferred) and not item.ready():
+            if not isinstance(item, Record) and not item.ready():
                 break
             portion.append(self._items.popleft())
             self.taken += 1
@@ -73,8 +92,8 @@ class RecordQueue:
         return len(self._items)
 
 
-def _size(item: Record | Deferred) -> int:
-    if isinstance(item, Deferred):
+def _size(item: Record | Late) -> int:
+    if not isinstance(item, Record):
         return _SMALL_ITEM_BYTES + item.size_bytes
     if isinstance(item, TensorTable):
         return len(item.packed_stats) * 9 // 8

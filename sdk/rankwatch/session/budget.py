@@ -10,7 +10,7 @@ PERIODIC = (WEIGHTS, STATE, GRADIENTS, DETAILS)
 # Part of a check's cost is not seen: the caches that it empties, and the garbage that it leaves.
 _SPENDABLE = 0.92
 # Steps that are too short to pay for what runs on each of them are still checked.
-_SMALLEST_SHARE = 0.25
+_SMALLEST_SHARE = 0.2
 _REPLAY_SHARES = (0.1, 0.4)
 # Kept back for each kind that comes later in the order, so that none starves.
 _RESERVED_SHARE = 0.01

@@ -1,24 +1,22 @@
 """Keeps account of what a rank checked and what it left out: unchecked is not clean."""
 
-from collections import Counter
-
 from rankwatch.safety import guard
-from rankwatch.schema.records import Coverage
+from rankwatch.schema.records import STEPS_SEEN, Coverage
 
 _MAX_SKIPPED = 1000
 
 
 class CoverageLog:
     def __init__(self) -> None:
-        self._checked: Counter[str] = Counter()
+        self._checked: dict[str, int] = {}
         # Check -> the most tensors that it covered on one step.
         self.tensors: dict[str, int] = {}
         self._skipped: dict[str, str] = {}
 
     def count(self, check: str, tensors: int = 0) -> None:
-        self._checked[check] += 1
-        if tensors:
-            self.tensors[check] = max(self.tensors.get(check, 0), tensors)
+        self._checked[check] = self._checked.get(check, 0) + 1
+        if tensors > self.tensors.get(check, 0):
+            self.tensors[check] = tensors
         self._skipped.pop(check, None)
 
     def miss(self, check: str, why: str) -> None:
@@ -35,9 +33,9 @@ class CoverageLog:
     def unskip(self, what: str) -> None:
         self._skipped.pop(what, None)
 
-    def to_record(self, dropped_records: int) -> Coverage:
+    def to_record(self, steps: int, dropped_records: int) -> Coverage:
         return Coverage(
-            checked=dict(self._checked),
+            checked={**self._checked, STEPS_SEEN: steps} if steps else dict(self._checked),
             tensors=dict(self.tensors),
             skipped=dict(self._skipped),
             disabled=dict(guard.disabled),

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from rankwatch.schema.steps import WORK
-
 
 class Plan(NamedTuple):
     """The first five are `schema.steps.WORK`. Weights and state are read after the update before, too."""
@@ -19,7 +17,7 @@ class Plan(NamedTuple):
     suspicious: bool = False
 
     def bits(self) -> int:
-        return sum(planned << bit for bit, planned in enumerate(self[: len(WORK)]))
+        return self.weights | self.state << 1 | self.gradients << 2 | self.replay << 3 | self.details << 4
 
 
 EVERYTHING = Plan(True, True, True, True, True, traced=True)

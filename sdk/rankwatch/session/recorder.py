@@ -129,7 +129,9 @@ class Recorder:
             self.schedule.spent_s[work] += seconds
 
     def overlap_with(self, is_device_busy: Callable[[], bool]) -> None:
+        """From here on, the schedule goes by the times that a device reports."""
         self._probes.is_device_busy = is_device_busy
+        self.schedule.await_device_times()
 
     def _backlog_bytes(self) -> int:
         return self.queue.held_bytes + (self.exporter.undelivered_bytes if self.exporter else 0)
@@ -205,4 +207,4 @@ class Recorder:
         self.schedule.follow_job(interval)
 
     def coverage_record(self, dropped_records: int) -> Coverage:
-        return self.coverage.to_record(dropped_records)
+        return self.coverage.to_record(self.steps_done, dropped_records)

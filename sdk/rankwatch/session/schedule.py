@@ -8,12 +8,12 @@ from rankwatch.schema.steps import DETAILS, GRADIENTS, REPLAY, STATE, WEIGHTS, W
 from rankwatch.session.budget import PERIODIC, Cost, divide, usual
 from rankwatch.session.plan import EVERYTHING, NOTHING, Plan
 
-# About what the hooks of any step cost, export included. It comes out of the budget first.
-_EVERY_STEP_S = 0.00025
+# About what the hooks of any step cost, and the export thread's share of the time. Both are paid first.
+_EVERY_STEP_S, _EXPORT_SHARE = 0.0005, 0.0015
 # A training opens with all work, which also measures it, and then reads on while that stays this cheap.
 _OPENING_STEPS = 3
 _CHEAP_OPENING_STEPS, _CHEAP_OPENING_S = 16, 0.05
-_REPLAN_S = 0.25
+_REPLAN_S = 0.5
 _TRACE_PERIOD_S = 5.0
 # Replay may save up for an operator that costs this many steps' allowance.
 _REPLAY_SAVINGS_STEPS = 256
@@ -21,7 +21,8 @@ _REPLAY_SAVINGS_STEPS = 256
 _SUSPICION_STEPS = 8
 # A job that keeps giving warnings gets this many in a row, and then one in so many steps.
 _SUSPICIONS_IN_A_ROW, _STEPS_PER_SUSPICION = 3, 1024
-_BACKLOG_BYTES = 4 << 20
+_BACKLOG_BYTES, _LONGEST_BACKLOG_INTERVAL = 4 << 20, 1024
+_REPLAY_ALONE = NOTHING._replace(replay=True)
 _SUSPICIOUS = EVERYTHING._replace(suspicious=True)
 
 
@@ -41,7 +42,7 @@ class Schedule:
         self._is_suspected = False
         self._suspicious_until = self._steps = self._suspicion_paid_by = 0
         self._since_replan_s = self._replay_s = 0.0
-        self._host_is_ahead = False
+        self._is_on_device = self._host_is_ahead = False
         self._replay_percent: float | None = None
         self._step_times_s: deque[float] = deque(maxlen=15)
         self._device_step_times_s: deque[float] = deque(maxlen=15)
@@ -53,22 +54,20 @@ class Schedule:
     ) -> None:
         """With `replay_percent`, replay is one of the details, and has no share of its own."""
         self.automatic = interval == "auto"
-        self.intervals = dict.fromkeys(PERIODIC, 1 if interval == "auto" else interval)
+        # The interval for weights that this rank asks for.
+        self.wanted = 1 if interval == "auto" else interval
+        self.intervals = dict.fromkeys(PERIODIC, self.wanted)
         self._budget = budget_percent / 100
         self._replay_percent = replay_percent
 
     def open_training(self) -> None:
         """Another model has other costs."""
         self._costs = {work: Cost() for work in PERIODIC}
-        self.intervals = dict.fromkeys(PERIODIC, 1) if self.automatic else self.intervals
+        if self.automatic:
+            self.wanted, self.intervals = self._backlog_interval, dict.fromkeys(PERIODIC, 1)
         self._opened_at, self._opening_s = self._steps, 0.0
         self._step_times_s.clear()
         self._device_step_times_s.clear()
-
-    @property
-    def wanted(self) -> int:
-        """The interval for weights that this rank asks for."""
-        return max(self.intervals[WEIGHTS], self._backlog_interval if self.automatic else 1)
 
     def plan(self, step: int) -> Plan:
         intervals = self.intervals
@@ -79,10 +78,12 @@ class Schedule:
         if self._steps < self._suspicious_until:
             return _SUSPICIOUS
         age = self._steps - self._opened_at
+        if step % self.wanted and step % self._trace_interval and age >= _CHEAP_OPENING_STEPS:
+            return _REPLAY_ALONE if self.replay_credit_s > 0 and self._replay_percent is None else NOTHING
         if age < _OPENING_STEPS:
             return EVERYTHING
         is_opening = age < _CHEAP_OPENING_STEPS and self._opening_s < _CHEAP_OPENING_S
-        is_due = not step % max(intervals[WEIGHTS], self._job_interval, self._backlog_interval)
+        is_due = not step % max(self.wanted, self._job_interval)
         is_due = is_due and self._agent_keeps_up()
         details = is_due and not step % intervals[DETAILS]
         return Plan(
@@ -99,7 +100,8 @@ class Schedule:
         self._steps += 1
         self._step_times_s.append(step_s)
         self._since_replan_s += step_s
-        if self._since_replan_s >= _REPLAN_S or self._steps - self._opened_at == _OPENING_STEPS:
+        age = self._steps - self._opened_at
+        if self._since_replan_s >= _REPLAN_S or _OPENING_STEPS <= age <= _CHEAP_OPENING_STEPS:
             self._replan()
         if self.replay_credit_s < self._replay_s * _REPLAY_SAVINGS_STEPS:
             self.replay_credit_s += self._replay_s
@@ -132,10 +134,13 @@ class Schedule:
         elif self._replay_percent is not None:
             self._costs[DETAILS].charge(step, seconds)
         else:
-            # What was not the budget's choice is not the budget's debt.
+            # The debt is bounded, since part of it comes from steps that the budget did not plan.
             self.replay_credit_s = max(
                 self.replay_credit_s - seconds, -self._replay_s * _REPLAY_SAVINGS_STEPS
             )
+
+    def await_device_times(self) -> None:
+        self._is_on_device = True
 
     def note_device_step(self, seconds: float, host_is_ahead: bool) -> None:
         """A host that runs ahead of its device sees most steps as far shorter than they are."""
@@ -163,17 +168,20 @@ class Schedule:
     def _agent_keeps_up(self) -> bool:
         backlog = self._backlog_bytes()
         if backlog > _BACKLOG_BYTES:
-            self._backlog_interval = min(2 * max(self._backlog_interval, self.intervals[WEIGHTS]), 1024)
+            self._backlog_interval = min(2 * self.wanted, _LONGEST_BACKLOG_INTERVAL)
         elif self._backlog_interval > 1 and backlog < _BACKLOG_BYTES // 4:
             self._backlog_interval //= 2
+        self.wanted = max(self.intervals[WEIGHTS], self._backlog_interval)
         return backlog <= _BACKLOG_BYTES
 
     def _replan(self) -> None:
         self._since_replan_s = 0.0
-        step_s = usual(list(self._device_step_times_s) or self._step_times_s)
+        # Until the device's times have come, the host's mean is nearest to them.
+        host_s = sum(self._step_times_s) / len(self._step_times_s) if self._is_on_device else 0.0
+        step_s = usual(list(self._device_step_times_s)) or host_s or usual(self._step_times_s)
         self._trace_interval = 1 << int(_TRACE_PERIOD_S / max(step_s, 1e-4)).bit_length()
         costs_s = {work: cost.usual_s() for work, cost in self._costs.items()}
-        every_step_s = 0.0 if self._host_is_ahead else _EVERY_STEP_S
+        every_step_s = 0.0 if self._host_is_ahead else _EVERY_STEP_S + _EXPORT_SHARE * step_s
         intervals, self._replay_s = divide(
             self._budget * step_s, every_step_s, costs_s, self.intervals, self._replay_percent is None
         )
@@ -183,3 +191,4 @@ class Schedule:
             # One doubling for each measurement: a few slow ones must not put the next out of sight.
             self.intervals[work] = min(intervals[work], self.intervals[work] << min(cost.new_samples, 16))
             cost.new_samples = 0
+        self.wanted = max(self.intervals[WEIGHTS], self._backlog_interval)

@@ -5,16 +5,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rankwatch.export.queue import Deferred
 from rankwatch.liveness.page import PHASE, PHASE_CODES, PROGRESS_NS
 from rankwatch.liveness.runtime import Runtime
 from rankwatch.safety import guard
 from rankwatch.safety.user_text import plain_name
-from rankwatch.schema.records import STEPS_SEEN
 from rankwatch.schema.steps import BACKWARD, FORWARD, MAX_RANKS_PER_TRACE, OPTIMIZER, TrainingSwitch
 from rankwatch.session.plan import EVERYTHING, NOTHING, Plan
 from rankwatch.session.recorder import Recorder
-from rankwatch.session.step import Step
+from rankwatch.session.step import MAX_PHASE_SPANS, Step
 from rankwatch.settings.load import Settings
 from rankwatch.tensors import read_later
 from rankwatch.tensors.watched import TensorSource
@@ -68,12 +66,15 @@ class Session(Recorder):
             self._open_phases[name] = self.progress[PROGRESS_NS] = time.time_ns()
             self.progress[PHASE] = PHASE_CODES.get(name, 0)
 
-    def end_phase(self, name: str) -> None:
+    def end_phase(self, name: str, _outcome: Any = None) -> None:
         start_ns = self._open_phases.pop(name, None)
         if start_ns is not None and self.is_open:
             self.progress[PROGRESS_NS] = end_ns = time.time_ns()
             self.progress[PHASE] = 0
-            self.step.add_phase(name, start_ns, end_ns)
+            if len(phases := self.step.phases) < MAX_PHASE_SPANS:
+                phases.append((name, start_ns, end_ns))
+            else:
+                self.step.add_seconds(name, (end_ns - start_ns) / 1e9)
             if "phase_end" in self._probes.due:
                 self._probes.call("phase_end", name)
 
@@ -82,39 +83,41 @@ class Session(Recorder):
         is compiled whole has none."""
         if not ((self.is_open and self.exporter) or self.start()):
             return
-        step = self.step
+        step, probes = self.step, self._probes
         if not step.updated:
             step.updated = True
-            self._probes.call("before_first_update", step)
+            if "before_first_update" in probes.due:
+                probes.call("before_first_update", step)
         if step.learning_rate is None and learning_rate is not None:
             step.learning_rate = read_later(learning_rate)
-        self._probes.call("before_update", step, optimizer)
+        if "before_update" in probes.due:
+            probes.call("before_update", step, optimizer)
         if phase:
             self.begin_phase(phase)
 
     def end_step(self, marked: tuple[Step, int] | None = None) -> None:
         """`marked`: the step really ended earlier, at this `Step.mark()` and time."""
-        if not self.start():
+        if not ((self.is_open and self.exporter) or self.start()):
             return
-        step = self.step
-        probes, schedule = self._probes, self.schedule
+        step, probes, schedule = self.step, self._probes, self.schedule
         step_ns = (marked[1] if marked else time.time_ns()) - step.start_ns
         plan = schedule.begin_next(step_ns / 1e9, step.number + 1)
         if plan.weights and step.updated:
             probes.call("after_last_update", step, due=probes.calls_for(plan))
         probes.call("step_end", step)
-        schedule.note_costs(step.plan)
+        if step.plan.weights or step.plan.replay:
+            schedule.note_costs(step.plan)
         end_ns = marked[1] if marked else time.time_ns()
         self.step = Step(step.number + 1, plan, end_ns)
         if marked:
             step.hand_over(marked[0], self.step)
         self.steps_done += 1
         self.steps_in_training += 1
-        self.coverage.count(STEPS_SEEN)
         traced = step.plan.traced and (self.rank.placement.rank or 0) < MAX_RANKS_PER_TRACE
-        facts = end_ns, traced, schedule.wanted, schedule.automatic
-        self.queue.put(Deferred(step.ready, lambda: [step.to_record(*facts)]))
-        probes.follow(plan)
+        step.ending = end_ns, traced, schedule.wanted, schedule.automatic
+        self.queue.put_small(step)
+        if plan is not step.plan:
+            probes.follow(plan)
         probes.call("step_begin", self.step)
 
     def end_step_by_hand(self) -> None:
@@ -182,5 +185,6 @@ class Session(Recorder):
 
     def check_this_step(self) -> None:
         """Whatever the interval, unless the step's work has begun."""
-        if not (self._open_phases or self.step.updated or {FORWARD, BACKWARD} & self.step.seconds.keys()):
+        has_passes = any(name in (FORWARD, BACKWARD) for name, _, _ in self.step.phases)
+        if not (self._open_phases or self.step.updated or has_passes):
             self._add_to_plan(_READINGS if self.schedule.automatic else EVERYTHING)

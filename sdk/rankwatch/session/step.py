@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from rankwatch.schema.records import Record
 from rankwatch.schema.steps import DATA, FORWARD, StepRecord
 from rankwatch.session.plan import EVERYTHING, Plan
 from rankwatch.tensors import Later
 
 # Accumulation over many micro-batches must not grow a step without bound.
-_MAX_PHASE_SPANS = 64
+MAX_PHASE_SPANS = 64
 _MAX_LOSSES = 4096
 _MAX_LOGGED = 256
 
@@ -22,6 +23,11 @@ class Pending(Protocol):
 
 
 class Step:
+    """Once it has ended, it waits in the queue as a record that is yet to be built."""
+
+    size_bytes = 0
+    # When it ended, whether the rank sends its spans, and the schedule's `wanted` and `automatic`.
+    ending: tuple[int, bool, int, bool]
     # An update was attempted; false in a loop that has no optimizer.
     updated = False
     skipped = False
@@ -33,18 +39,12 @@ class Step:
         self.number = number
         self.plan = plan
         self.start_ns = start_ns
+        # Their times are added to `seconds` on the export thread. Past MAX_PHASE_SPANS they go there at once.
         self.phases: list[tuple[str, int, int]] = []
         self.seconds: dict[str, float] = {}
         self.losses: list[Later] = []
         self.logged: dict[str, Later] = {}
         self._deferred: list[tuple[Pending | None, Callable[[StepRecord], None]]] = []
-
-    def add_phase(self, name: str, start_ns: int, end_ns: int) -> None:
-        if start_ns < self.start_ns:
-            start_ns = self.start_ns
-        self.seconds[name] = self.seconds.get(name, 0.0) + (end_ns - start_ns) / 1e9
-        if len(self.phases) < _MAX_PHASE_SPANS:
-            self.phases.append((name, start_ns, end_ns))
 
     def add_seconds(self, name: str, seconds: float) -> None:
         self.seconds[name] = self.seconds.get(name, 0.0) + seconds
@@ -86,18 +86,23 @@ class Step:
         self.seconds = marked.seconds
 
     def ready(self) -> bool:
-        scalars = (
+        for later in (
             *self.losses,
             *self.logged.values(),
             self.loss_scale,
             self.learning_rate,
             self.gradient_norm,
-        )
-        awaited = (*scalars, *(pending for pending, _ in self._deferred))
-        return all(result is None or result.ready() for result in awaited)
+        ):
+            if later is not None and not later.ready():
+                return False
+        return all(pending is None or pending.ready() for pending, _ in self._deferred)
 
-    def to_record(self, end_ns: int, traced: bool, interval: int, automatic: bool) -> StepRecord:
+    def build(self) -> list[Record]:
         """Runs on the export thread."""
+        end_ns, traced, interval, automatic = self.ending
+        self.phases = [(name, max(start, self.start_ns), end) for name, start, end in self.phases]
+        for name, start, end in self.phases:
+            self.add_seconds(name, (end - start) / 1e9)
         self._infer_data_phase()
         scale = _value(self.loss_scale)
         record = StepRecord(
@@ -120,7 +125,7 @@ class Step:
         )
         for _, complete in self._deferred:
             complete(record)
-        return record
+        return [record]
 
     def _infer_data_phase(self) -> None:
         """With no loader to time, the wait for input is what comes before the step's first forward."""

@@ -12,7 +12,7 @@ SCRIPT = """
     from rankwatch import startup
     from rankwatch.frameworks.torch import device_clock
 
-    device = types.SimpleNamespace(type="pretended", now_ms=0, caught_up=False, capturing=False)
+    device = types.SimpleNamespace(type="pretended", now_ms=0, caught_up=False, capturing=False, questions=0)
 
     class Event:
         def __init__(self, enable_timing):
@@ -23,7 +23,9 @@ SCRIPT = """
             self.ms = device.now_ms
 
         def query(self):
-            assert threading.current_thread() is not threading.main_thread() or device.caught_up
+            # The training thread may ask whether the device is behind, and must not wait for it.
+            device.questions += threading.current_thread() is threading.main_thread()
+            assert device.questions < 200 or device.caught_up
             return device.caught_up
 
         def elapsed_time(self, end):

@@ -75,17 +75,28 @@ class DeviceClock(Probe):
         self.device: Any = None
         self._step = _StepEvents(None, [])
         self._begun: dict[str, Any] = {}
+        self._latest: Any = None
 
     def follow(self, device: Any) -> None:
         self.device = device
         # Its figures replace the host's, so they are filled in last.
         self.recorder.add_probe("last", self)
+        self.recorder.overlap_with(self._is_busy)
 
     def _record(self) -> Any:
         if capturing() or len(self._step.phases) >= _MAX_PHASES:
             self._step.whole = False
             return None
-        return record_event(self.device, timed=True)
+        self._latest = record_event(self.device, timed=True)
+        return self._latest
+
+    def _is_busy(self) -> bool:
+        """Whether the device has yet to reach the last event, so that it cannot have waited for the host."""
+        try:
+            return self._latest is not None and not capturing() and not self._latest.query()
+        except RuntimeError:
+            # The job meets a device's error by itself, in its own time.
+            return False
 
     def note_local_gradient(self) -> None:
         self._step.local_gradient = self._record()
@@ -101,7 +112,14 @@ class DeviceClock(Probe):
             self._step.phases.append(_Phase(name, time.time_ns(), begin, end))
 
     def step_end(self, step: Step) -> None:
-        step.defer(self._step, self._step.complete)
+        events, schedule, host_is_ahead = self._step, self.recorder.schedule, self._is_busy()
+
+        def complete(record: StepRecord) -> None:
+            events.complete(record)
+            if events.whole:
+                schedule.note_device_step((record.end_ns - record.start_ns) / 1e9, host_is_ahead)
+
+        step.defer(events, complete)
 
     def step_begin(self, step: Step) -> None:
         """Only now is it known where the last step ended: that can be before its latest phases."""

@@ -1,5 +1,6 @@
 """Finds the models whose parameters an optimizer holds, and names them as the user does."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -30,8 +31,8 @@ class ModuleRegistry:
     """Every live module that holds a parameter or a submodule, by weak reference."""
 
     def __init__(self) -> None:
-        # Set whenever a module gains a part.
-        self.changed = False
+        # Those that have gained a part and still live. A slice of a ModuleList, made in `forward`, soon dies.
+        self.changed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         # By id: a module that defines equality may not be hashable.
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         remember = guarded(DISCOVERY)(self.remember)
@@ -47,12 +48,15 @@ class ModuleRegistry:
         observe(nn.Module, "__setstate__", DISCOVERY, lambda module, *_: self.remember(module))
 
     def remember(self, module: nn.Module) -> None:
-        self._modules[id(module)] = module
-        self.changed = True
+        self.changed[id(module)] = module
+
+    def take_changes(self) -> None:
+        while self.changed:
+            with contextlib.suppress(KeyError):
+                self._modules.update([self.changed.popitem()])
 
     def roots_holding(self, parameter_ids: set[int]) -> list[nn.Module]:
         """The fewest outermost modules that hold these parameters, in the order of their making."""
-        self.changed = False
         modules = [module for module in list(self._modules.values()) if "_modules" in vars(module)]
         children = {id(child) for module in modules for child in module._modules.values()}
         held = {

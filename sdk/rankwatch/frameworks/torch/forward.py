@@ -3,6 +3,7 @@
 Forward hooks would switch off fused paths and split compiled graphs, and stay on the model.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,13 +27,14 @@ class ForwardTiming:
         self._trainings = trainings
         self._session = session
         self._source = source
-        self._entries: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._end = functools.partial(session.end_phase, FORWARD)
+        self._entries: dict[int, weakref.ref[nn.Module]] = {}
         self._wrapped_classes: weakref.WeakSet[type] = weakref.WeakSet()
         source.on_refresh.append(self._find_entries)
 
     def _find_entries(self) -> None:
         entries = [entry for _, root in self._source.roots for entry in _entries(root)]
-        self._entries = weakref.WeakValueDictionary({id(entry): entry for entry in entries})
+        self._entries = {id(entry): weakref.ref(entry) for entry in entries}
         for kind in {type(entry) for entry in entries}:
             if not any(base in self._wrapped_classes for base in kind.__mro__):
                 self._wrapped_classes.add(kind)
@@ -40,7 +42,7 @@ class ForwardTiming:
 
     def _on_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Callable[[Any], None] | None:
         session = self._session
-        if id(module) not in self._entries or not session.is_open:
+        if (entry := self._entries.get(id(module))) is None or entry() is not module or not session.is_open:
             return None
         if session.in_phase(FORWARD) or session.in_phase(BACKWARD) or _is_recorded():
             return None
@@ -54,9 +56,6 @@ class ForwardTiming:
             session.note_batch("input", {**dict(enumerate(args)), **kwargs})
         session.begin_phase(FORWARD)
         return self._end
-
-    def _end(self, _: Any) -> None:
-        self._session.end_phase(FORWARD)
 
 
 def _entries(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,20 +1,22 @@
 """Follows torch's GradScaler: its scale, and the updates that it skips."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from rankwatch.frameworks.torch.patching import observe
-from rankwatch.frameworks.torch.updates import Updates
 from rankwatch.schema.steps import StepRecord
 from rankwatch.session.session import Session
 from rankwatch.tensors import capturing, read_later
 
+if TYPE_CHECKING:
+    from rankwatch.frameworks.torch.updates import Updates
+
 _PART = "loss scaling"
 
 
-def follow_scaler(session: Session, updates: Updates) -> None:
+def follow_scaler(session: Session, updates: "Updates") -> None:
     def on_step(
         scaler: torch.amp.GradScaler, optimizer: Any, *_: Any, **__: Any
     ) -> Callable[[Any], None] | None:

@@ -32,7 +32,7 @@ from rankwatch.safety import guard
 from rankwatch.schema.tensors import Replicas
 from rankwatch.session.recorder import Recorder
 from rankwatch.tensors import native
-from rankwatch.tensors.catalogue import Catalogue, Reading, read
+from rankwatch.tensors.catalogue import Catalogue, Listing, Reading, read
 from rankwatch.tensors.torch_tensors import unobserved
 from rankwatch.tensors.watched import ALL, Optimized, TensorSource, Watched
 
@@ -52,6 +52,7 @@ class TorchSource(TensorSource):
         )
         self.places: list[Place] = []
         self.layouts: list[Layout] = []
+        self.ddp_layouts: list[DdpLayout] = []
         self.meshes = Meshes([])
         # Called after the models have been looked for again.
         self.on_refresh: list[Callable[[], None]] = []
@@ -68,6 +69,8 @@ class TorchSource(TensorSource):
         # The ids of those models' parameters, by the id of the optimizer.
         self._managed_ids: dict[int, set[int]] = {}
         self._catalogue = Catalogue()
+        # The same object for as long as the catalogue finds the same weights.
+        self.weight_listing: Listing | None = None
         # Every tensor to read is a parameter, its `.grad`, or a value in its optimizer's state.
         self._is_plain = False
 
@@ -140,8 +143,10 @@ class TorchSource(TensorSource):
         """Costs nothing unless a module or an optimizer has been made since the last call."""
         if not (self._stale or self.registry.changed):
             return
-        self._stale = self.registry.changed = False
+        self._stale = False
+        self.registry.take_changes()
         self._catalogue.clear()
+        self.weight_listing = None
         self._managed_ids = {
             id(optimizer): {
                 id(each) for ref in refs if (model := ref()) is not None for _, _, each, _ in walk(model)
@@ -155,6 +160,7 @@ class TorchSource(TensorSource):
             self._roots = [(layout_at(root).prefix, weakref.ref(root)) for root in roots]
         earlier, self.places = self.places, places(self.roots)
         self.layouts = list(dict.fromkeys(place.layout for place in self.places))
+        self.ddp_layouts = [layout for layout in self.layouts if isinstance(layout, DdpLayout)]
         if in_process_group():
             with unobserved():
                 self.meshes = Meshes(self._each(lambda place, parameter: (place, parameter)))
@@ -173,7 +179,7 @@ class TorchSource(TensorSource):
 
     def wrappers(self) -> list[nn.Module]:
         """The live DistributedDataParallel wrappers."""
-        wrappers = (layout.wrapper for layout in self.layouts if isinstance(layout, DdpLayout))
+        wrappers = (layout.wrapper for layout in self.ddp_layouts)
         return [wrapper for wrapper in wrappers if wrapper is not None]
 
     def replicas_under(self, wrapper: nn.Module) -> Replicas | None:
@@ -186,9 +192,14 @@ class TorchSource(TensorSource):
     def read_weights(self) -> Reading:
         if not self._can_gather():
             return super().read_weights()
-        gathered = [place.parameter() for place in self.places]
+        gathered = [
+            None if (module := owner()) is None else layout.parameter(module, attribute)
+            for _, owner, attribute, layout, _, _ in self.places
+        ]
         gathered += self._in_groups()
-        return self._catalogue.read("weights", gathered, _ids(gathered), self.weights)
+        reading = self._catalogue.read("weights", gathered, _ids(gathered), self.weights)
+        self.weight_listing = reading[0]
+        return reading
 
     def read_state(self) -> Reading:
         if not self._can_gather():

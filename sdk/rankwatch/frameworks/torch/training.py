@@ -1,5 +1,6 @@
 """Hooks a torch process's training loop: data, backward, clipping, and the parts that the others need."""
 
+import functools
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -9,15 +10,13 @@ from torch import nn
 
 from rankwatch.frameworks.torch import process_group
 from rankwatch.frameworks.torch.forward import ForwardTiming
-from rankwatch.frameworks.torch.loss_scaling import follow_scaler, note_fused_skip
+from rankwatch.frameworks.torch.loss_scaling import follow_scaler
 from rankwatch.frameworks.torch.patching import observe, observed
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.frameworks.torch.updates import Updates
 from rankwatch.schema.steps import BACKWARD, DATA, FORWARD, OPTIMIZER
-from rankwatch.schema.tensors import UnusedWrapper
 from rankwatch.session.probe import Probe
 from rankwatch.session.session import Session
-from rankwatch.session.step import Step
 from rankwatch.tensors import capturing, read_later
 
 # One optimizer for each parameter is a known recipe; past this many, models are looked for at first use.
@@ -35,6 +34,7 @@ class TorchTraining(Probe):
         # An adapter clears this when it reports the loss itself, as when it reaches backward scaled.
         self.reads_loss = True
         self._hooked = False
+        self._end_backward = functools.partial(session.end_phase, BACKWARD)
         self._training_thread: int | None = None
         session.use_source(self.source)
         session.rank.add_locator(process_group.locate)
@@ -108,7 +108,7 @@ class TorchTraining(Probe):
 
     def _end_batch(self, outcome: Any) -> None:
         self.session.end_phase(DATA)
-        if not isinstance(outcome, BaseException):
+        if self.session.wants_batches and not isinstance(outcome, BaseException):
             self.session.note_batch("batch", outcome)
 
     def on_backward(
@@ -116,7 +116,9 @@ class TorchTraining(Probe):
     ) -> Callable[[Any], None] | None:
         session = self.session
         # Reentrant checkpointing calls backward inside backward.
-        if session.in_phase(BACKWARD) or session.in_phase(FORWARD) or capturing() or not session.start():
+        if session.in_phase(BACKWARD) or session.in_phase(FORWARD) or capturing():
+            return None
+        if not ((session.is_open and session.exporter) or session.start()):
             return None
         self._training_thread = get_ident()
         if session.step.plan.details:
@@ -126,14 +128,14 @@ class TorchTraining(Probe):
             for loss in tensors if isinstance(tensors, list | tuple) else [tensors]:
                 self.note_loss(loss)
         session.begin_phase(BACKWARD)
-        return lambda _: session.end_phase(BACKWARD)
+        return self._end_backward
 
     def note_loss(self, loss: Any) -> None:
         if _is_readable_scalar(loss):
             self.session.step.add_loss(read_later(loss))
 
     def _note_gradient_norm(self, norm: Any) -> None:
-        if self.session.is_open and _is_readable_scalar(norm) and not capturing():
+        if self.session.is_open and _is_readable_scalar(norm) and (norm.is_cpu or not capturing()):
             self.session.step.set_gradient_norm(read_later(norm))
 
     def _describe_rank(self) -> None:
@@ -142,23 +144,6 @@ class TorchTraining(Probe):
 
     def start(self) -> None:
         self.session.record_framework("torch", torch.__version__, {})
-
-    def before_first_update(self, step: Step) -> None:
-        for wrapper in self.source.wrappers():
-            if wrapper.require_backward_grad_sync and self.session.steps_in_training:
-                continue
-            replicas = self.source.replicas_under(wrapper)
-            if replicas and not wrapper.require_backward_grad_sync:
-                self.source.ranks_update_alike = False
-            elif (
-                replicas
-                and not self.session.steps_in_training
-                and not getattr(wrapper, "_lazy_init_ran", True)
-            ):
-                self.session.emit(UnusedWrapper(replicas=replicas), ("unused wrapper", replicas))
-
-    def before_update(self, step: Step, optimizer: Any) -> None:
-        note_fused_skip(self.session, optimizer)
 
     def close(self) -> None:
         # A last step may still be waiting for an optimizer that never updates.

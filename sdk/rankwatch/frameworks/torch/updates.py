@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizer_hooks
 
+from rankwatch.frameworks.torch.averaging import follow_averaging
+from rankwatch.frameworks.torch.loss_scaling import note_fused_skip
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.frameworks.torch.source import TorchSource
 from rankwatch.frameworks.torch.trainings import Trainings
@@ -32,6 +35,8 @@ class Updates:
         self.ends = StepEnds(session, source.optimizers.__contains__)
         self.trainings = Trainings(session, source)
         self._only: set[int] | None = None
+        # The optimizer of the last update, which is known to everything here already.
+        self._latest: Callable[[], Any] = bool
         self._depth = 0
         self._outermost = 0
         self._ignored = False
@@ -89,8 +94,11 @@ class Updates:
                 self.ends.expected.discard(id(optimizer))
             return None
         # torch.distributed.checkpoint makes a dummy update to get state that it can load into.
-        is_dummy = not self.trainings.knows(optimizer) and _frames_of(
-            lambda code: code.co_name == "_init_optim_state"
+        is_new = self._latest() is not optimizer
+        is_dummy = (
+            is_new
+            and not self.trainings.knows(optimizer)
+            and _frames_of(lambda code: code.co_name == "_init_optim_state")
         )
         self._outermost = id(optimizer)
         if is_captured := capturing():
@@ -99,7 +107,8 @@ class Updates:
         self.calls += 1
         if self._ignored:
             return None
-        self._source.optimizers.setdefault(id(optimizer), optimizer)
+        if is_new:
+            self._source.optimizers.setdefault(id(optimizer), optimizer)
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._begin(optimizer)
@@ -155,18 +164,24 @@ class Updates:
     def _begin(self, optimizer: torch.optim.Optimizer, skipped: bool = False) -> None:
         session = self._session
         self.ends.before_update(id(optimizer))
-        if not session.start():
-            return
-        if self.trainings.enter(optimizer):
-            self.ends.expected = set(self._only or ()) or {
-                id(optimizer),
-                *self.ends.expected & set(self._source.optimizers),
-            }
+        if self._latest() is not optimizer:
+            self._enter(optimizer)
         if not session.steps_in_training and session.updates_end_steps and not session.step.updated:
             session.number_first_step(lambda: _resumed_step(optimizer))
-        session.step.note_skipped(skipped)
+        if skipped:
+            session.step.note_skipped()
+        if self._source.ddp_layouts:
+            follow_averaging(session, self._source)
+        if hasattr(optimizer, "found_inf"):
+            note_fused_skip(session, optimizer)
         groups = optimizer.param_groups
         session.before_update(optimizer, groups[0].get("lr") if groups else None)
+
+    def _enter(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._session.start() and self.trainings.enter(optimizer):
+            unassigned = self.ends.expected & set(self._source.optimizers)
+            self.ends.expected = set(self._only or ()) or {id(optimizer), *unassigned}
+        self._latest = weakref.ref(optimizer)
 
     def _end(self, optimizer: torch.optim.Optimizer) -> None:
         self._session.end_phase(OPTIMIZER)

@@ -9,6 +9,7 @@ from rankwatch.schema.tensors import WEIGHT_FINAL
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
+from rankwatch.tensors.catalogue import Listing
 from rankwatch.tensors.watched import Watched
 
 _FINAL = "the final weights"
@@ -24,11 +25,15 @@ class FinalWeights(Probe):
         # A model made inside a function is gone by exit, so its replicated weights are held for exactly
         # as long as the model holds them too.
         self._held: list[Watched] = []
+        self._listing: Listing | None = None
         self._written_at_last_update: Any = None
 
     def step_end(self, step: Step) -> None:
-        if step.plan.details and self.recorder.source is self._source:
-            self._hold()
+        if step.plan.weights and self.recorder.source is self._source:
+            listing = self._source.weight_listing
+            if listing is not self._listing or (listing is None and step.plan.details):
+                self._listing = listing
+                self._hold()
         if self._held:
             self._written_at_last_update = self._write_marks()
 

@@ -57,7 +57,7 @@ class LocalGradients(Probe):
             if torch.compiler.is_compiling() or part in guard.disabled or not recorder.is_open:
                 return
             try:
-                if (whole := parameter.grad) is None or capturing():
+                if (whole := parameter.grad) is None or (not whole.is_cpu and capturing()):
                     return
                 self._ready_ns = time.time_ns()
                 if self._clock.device is not None:
@@ -80,7 +80,6 @@ class LocalGradients(Probe):
             if step.plan.details:
                 self.recorder.coverage.miss(_CHECK, "no parameter got a gradient from backward")
             return
-        self.recorder.coverage.count(_CHECK, len(dict(read)))
         local_seconds = (self._ready_ns - step.start_ns) / 1e9
 
         def complete(record: StepRecord) -> None:
@@ -89,6 +88,7 @@ class LocalGradients(Probe):
                 norms[name], is_finite = measurement.first_norm()
                 if not is_finite and record.non_finite_local_gradient is None:
                     record.non_finite_local_gradient = name
+            self.recorder.coverage.count(_CHECK, len(norms))
             record.local_seconds = local_seconds
             record.local_gradient_norm = math.hypot(*norms.values()) / (record.loss_scale or 1)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankwatch.schema.records import Axis, RankInfo, Source
-from rankwatch.schema.steps import StepRecord
+from rankwatch.schema.steps import StepRecord, TrainingSwitch
 from rankwatch.schema.tensors import TensorInfo, TensorNames, TensorTable
 from rankwatch.settings.load import load_settings
 from rankwatch.tensors import measure
@@ -13,10 +13,11 @@ from rankwatch_agent.detect.engine import Engine
 class SimulatedJob:
     """Data parallel, or with `stages` a pipeline of that many stages."""
 
-    def __init__(self, ranks=1, stages=1):
-        self.engine = Engine(load_settings({"RANKWATCH_STRICT": "1"}))
+    def __init__(self, ranks=1, stages=1, env=()):
+        self.engine = Engine(load_settings({"RANKWATCH_STRICT": "1", **dict(env)}))
         self.ranks = ranks
         self.now_s = 0.0
+        self._trainings = [0] * ranks
         self._ids = [{} for _ in range(ranks)]
         for rank in range(ranks):
             mesh = {"data": Axis(rank // stages, ranks // stages), "pipeline": Axis(rank % stages, stages)}
@@ -31,15 +32,22 @@ class SimulatedJob:
             self.send(info, rank)
 
     def send(self, record, rank=0):
-        self.engine.observe(Source("run", 0, rank, "node-a"), record, self.now_s)
+        self.engine.observe(Source("run", 0, rank, "node-a", self._trainings[rank]), record, self.now_s)
 
-    def table(self, scope, step, tensors, rank=0, versions=()):
+    def switch(self, training, rank=None):
+        """One rank, or all, go on to that training."""
+        for each in range(self.ranks) if rank is None else [rank]:
+            self._trainings[each] = training
+            self.send(TrainingSwitch(training=training, step=0, time_ns=0), each)
+
+    def table(self, scope, step, tensors, rank=0, versions=(), replicas=None):
         """`tensors` maps names to arrays, or to lists that become float32."""
         arrays = [
             each if isinstance(each, np.ndarray) else np.array(each, np.float32) for each in tensors.values()
         ]
         infos = [
-            TensorInfo(name, each.dtype.name, each.shape) for name, each in zip(tensors, arrays, strict=True)
+            TensorInfo(name, each.dtype.name, each.shape, replicas)
+            for name, each in zip(tensors, arrays, strict=True)
         ]
         ids = self._ids[rank]
         for info in infos:

@@ -25,6 +25,7 @@ class _Node:
     sender: str
     last_seen_s: float
     sequence: int = 0
+    training: int = 0
     settled_step: int = -1
     finished: bool = False
     has_last_verdict: bool = False
@@ -53,15 +54,21 @@ class Gateway:
             node.sender, node.sequence, node.finished = digest.sender, 0, False
             node.repeats_up_to = node.settled_step
         node.last_seen_s = now_s
+        was_in = node.training
         if digest.sequence == 0 or digest.sequence > node.sequence:
             for source, record in self._records(digest):
-                if not (isinstance(record, StepRecord | ReplicaReport) and record.step <= node.repeats_up_to):
+                if not (
+                    isinstance(record, StepRecord | ReplicaReport)
+                    and record.step <= node.repeats_up_to
+                    and source.training == was_in
+                ):
                     self.engine.observe(source, record, now_s)
-        if digest.settled_step > node.repeats_up_to:
+        if digest.settled_step > node.repeats_up_to or digest.training > was_in:
             node.repeats_up_to = -1
         if digest.sequence > node.sequence:
             if digest.finished and not node.finished:
                 self._last_finish_s = now_s
+            node.training = digest.training
             node.sequence, node.settled_step, node.finished = (
                 digest.sequence,
                 digest.settled_step,
@@ -72,10 +79,11 @@ class Gateway:
             self._elect_exporter(vote.replicas, node, now_s)
         return DigestReply(
             self._name,
-            self.engine.settled_step,
+            self.engine.settled_in(digest.training),
             self._interval,
             speaks_for=list(node.exported_groups),
             finished=self.is_finished,
+            training=digest.training,
         )
 
     def tick(self, now_s: float) -> list[Finding]:
@@ -90,7 +98,10 @@ class Gateway:
         # Silence alone ends nothing: all the nodes may be cut off, and come back.
         if has_everyone or (self._last_finish_s and not alive and now_s - self._last_finish_s > GRACE_S):
             return self.finish(now_s)
-        return self.engine.tick(now_s, up_to=min((node.settled_step for node in running), default=None))
+        up_to: dict[int, int] = {}
+        for node in running:
+            up_to[node.training] = min(node.settled_step, up_to.get(node.training, node.settled_step))
+        return self.engine.tick(now_s, up_to)
 
     def has_notified_all_nodes(self, now_s: float) -> bool:
         waiting = (node for node in self._nodes.values() if not node.has_last_verdict)
@@ -108,20 +119,23 @@ class Gateway:
                     self._layouts[key] = layout_decoder.decode(encoded)
             batches = [unpack(body) for body in digest.batches]
             reports = [
-                ReplicaReport(
-                    step=vote.step,
-                    final=vote.final,
-                    replicas=vote.replicas,
-                    ranks=vote.ranks,
-                    tensors=self._layouts[vote.layout],
-                    packed_fingerprints=vote.packed_fingerprints,
+                (
+                    msgspec.structs.replace(digest.source, training=vote.training),
+                    ReplicaReport(
+                        step=vote.step,
+                        final=vote.final,
+                        replicas=vote.replicas,
+                        ranks=vote.ranks,
+                        tensors=self._layouts[vote.layout],
+                        packed_fingerprints=vote.packed_fingerprints,
+                    ),
                 )
                 for vote in digest.votes
             ]
         except (UndecodableBatch, msgspec.DecodeError, KeyError, ValueError) as error:
             raise Refusal("undecodable", f"not a digest: {error!r}") from error
         from_ranks = [(batch.source, record) for batch in batches for record in batch.records]
-        return [*from_ranks, *((digest.source, record) for record in (*reports, *digest.findings))]
+        return [*from_ranks, *reports, *((digest.source, finding) for finding in digest.findings)]
 
     def _elect_exporter(self, replicas: Replicas, node: _Node, now_s: float) -> None:
         exporter = self._exporters.get(replicas)

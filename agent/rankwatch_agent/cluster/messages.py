@@ -18,6 +18,7 @@ class Vote(msgspec.Struct, array_like=True):
     ranks: list[int]
     layout: bytes
     packed_fingerprints: bytes
+    training: int = 0
 
 
 class Digest(msgspec.Struct, omit_defaults=True):
@@ -38,6 +39,8 @@ class Digest(msgspec.Struct, omit_defaults=True):
     # The node's ranks are gone, and this is all of their data.
     finished: bool = False
     findings_revision: str = ""
+    # The training that `settled_step` counts in. Of the others, the node has sent all that it has.
+    training: int = 0
 
 
 class DigestReply(msgspec.Struct, omit_defaults=True):
@@ -55,6 +58,8 @@ class DigestReply(msgspec.Struct, omit_defaults=True):
     speaks_for: list[Replicas] = []
     # The gateway has given its last verdict.
     finished: bool = False
+    # The digest's training, in which `settled_step` counts.
+    training: int = 0
 
 
 layout_decoder = msgspec.msgpack.Decoder(list[TensorInfo])

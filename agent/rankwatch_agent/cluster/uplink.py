@@ -15,13 +15,15 @@ from rankwatch.export.link import Link, Unreachable
 from rankwatch.schema.agent import DROPPED
 from rankwatch.schema.codec import pack
 from rankwatch.schema.findings import Finding
+from rankwatch.schema.hardware import RankGpu
 from rankwatch.schema.integrity import CheckBeforeSave
 from rankwatch.schema.liveness import RankEnd, RankResumed
 from rankwatch.schema.records import Batch, RankExit, RankInfo, Record, Source
-from rankwatch.schema.steps import FORWARD, StepRecord
+from rankwatch.schema.steps import FORWARD, StepRecord, TrainingSwitch
 from rankwatch.schema.tensors import ReplicaReport, Replicas
 from rankwatch_agent.cluster.messages import DIGEST_PATH, Digest, DigestReply, Vote
 from rankwatch_agent.detect.detector import registered
+from rankwatch_agent.detect.whereabouts import Whereabouts
 from rankwatch_agent.otlp.counters import Counters
 
 # The gateway counts as lost after this long without an answer. The node then judges its ranks alone.
@@ -41,29 +43,37 @@ class Digester:
 
     def __init__(self, source: Source) -> None:
         self.layouts: dict[bytes, bytes] = {}
+        self.whereabouts = Whereabouts()
         self._source = source
         self._sender = os.urandom(8).hex()
         self._sequence = 0
         compared = (kind.wants for kind in registered() if kind.compares_ranks)
-        self._wanted = {RankInfo, RankExit, StepRecord, CheckBeforeSave}.union(*compared)
-        self._records: dict[Source, list[Record]] = defaultdict(list)
+        self._wanted = {RankInfo, RankGpu, RankExit, StepRecord, TrainingSwitch, CheckBeforeSave}.union(
+            *compared
+        )
+        self._batches: dict[int | None, list[Batch]] = defaultdict(list)
         self._votes: dict[Hashable, Vote] = {}
         self._findings: dict[str, Finding] = {}
         self._unsent_findings: list[Finding] = []
         # What a gateway that has just started must be told.
-        self._sticky: dict[tuple[Source, type[Record]], Record] = {}
+        self._sticky: dict[Hashable, tuple[Source, Record]] = {}
 
     def observe(self, source: Source, record: Record) -> None:
+        self.whereabouts.observe(source, record)
         if isinstance(record, ReplicaReport):
-            self._vote(record)
+            self._vote(record, source.training)
         elif type(record) in self._wanted:
             if isinstance(record, StepRecord):
                 # A straggler's late input shows in when its forward pass began.
                 first = next((at for at, phase in enumerate(record.phases, 1) if phase[0] == FORWARD), 0)
                 record = msgspec.structs.replace(record, phases=record.phases[:first], logged={})
             elif _is_sticky(record):
-                self._sticky[source, type(record)] = record
-            self._records[source].append(record)
+                self._sticky[source.rank, type(record), getattr(record, "name", "")] = source, record
+            # A rank that returns to a training starts another batch, so that its records stay in order.
+            batches = self._batches[source.rank]
+            if not batches or batches[-1].source != source:
+                batches.append(Batch(source, []))
+            batches[-1].records.append(record)
 
     def report(self, finding: Finding) -> None:
         self._findings[finding.id] = finding
@@ -71,40 +81,47 @@ class Digester:
 
     def take(self, settled_step: int, finished: bool) -> Digest:
         """Votes wait for the node's slowest rank, so that ranks which agree share one."""
-        due = [key for key, vote in self._votes.items() if finished or vote.step <= settled_step]
+        training = self.whereabouts.current
+        due = [
+            key
+            for key, vote in self._votes.items()
+            if finished or vote.step <= settled_step or vote.training != training
+        ]
         self._sequence += 1
         digest = Digest(
             self._source,
             self._sender,
             self._sequence,
-            batches=[pack(Batch(source, records)) for source, records in self._records.items()],
+            batches=[pack(batch) for batches in self._batches.values() for batch in batches],
             votes=[self._votes.pop(key) for key in due],
             findings=self._unsent_findings,
             settled_step=settled_step,
             finished=finished,
+            training=training,
         )
-        self._records.clear()
+        self._batches.clear()
         self._unsent_findings = []
         return digest
 
     def introduction(self) -> Digest:
-        batches = [pack(Batch(source, [record])) for (source, _), record in self._sticky.copy().items()]
+        batches = [pack(Batch(source, [record])) for source, record in self._sticky.copy().values()]
         return Digest(self._source, self._sender, 0, batches=batches, findings=list(self._findings.values()))
 
-    def _vote(self, report: ReplicaReport) -> None:
+    def _vote(self, report: ReplicaReport, training: int) -> None:
         encoded = msgspec.msgpack.encode(report.tensors)
         layout = xxhash.xxh3_128_digest(encoded)
         self.layouts.setdefault(layout, encoded)
-        key = (report.step, report.final, report.replicas, layout, report.packed_fingerprints)
-        vote = Vote(report.step, report.final, report.replicas, [], layout, report.packed_fingerprints)
+        key = (training, report.step, report.final, report.replicas, layout, report.packed_fingerprints)
+        vote = Vote(
+            report.step, report.final, report.replicas, [], layout, report.packed_fingerprints, training
+        )
         self._votes.setdefault(key, vote).ranks.extend(report.ranks)
 
 
 class Uplink:
     def __init__(self, source: Source, counters: Counters, wake: Callable[[], None]) -> None:
         self.digester = Digester(source)
-        # The latest reply.
-        self.last_reply = DigestReply("")
+        self._last_reply = DigestReply("")
         self._counters = counters
         self._wake = wake
         self._url: str | None = None
@@ -127,6 +144,13 @@ class Uplink:
     def close(self) -> None:
         self._closed.set()
         self._has_work.set()
+
+    @property
+    def last_reply(self) -> DigestReply:
+        """A verdict on an earlier training says nothing of the current one's steps."""
+        if self._last_reply.training == self.digester.whereabouts.current:
+            return self._last_reply
+        return msgspec.structs.replace(self._last_reply, settled_step=-1)
 
     @property
     def knows_gateway(self) -> bool:
@@ -169,7 +193,7 @@ class Uplink:
 
     def take_replies(self) -> Iterator[DigestReply]:
         while self._replies:
-            self.last_reply = self._replies.popleft()
+            self._last_reply = self._replies.popleft()
             yield self.last_reply
 
     def _send_loop(self, link: Link) -> None:

@@ -9,6 +9,8 @@ from rankwatch.schema.records import Record, Source
 from rankwatch_agent.detect.job import Job, known
 
 _PACKAGE = "rankwatch_agent.detect.detectors"
+# These judge processes and machines, which outlast a training.
+_ABOUT_THE_ATTEMPT = ("canary", "config_drift", "duplicate_ranks", "hardware", "liveness")
 
 
 class Detector:
@@ -19,6 +21,11 @@ class Detector:
     # True when the verdict needs every rank. On several nodes the gateway then gives it, and the types
     # in `wants` travel there; keep those small.
     compares_ranks: ClassVar[bool] = False
+    # True for one instance in the whole attempt. Otherwise each training gets its own, and its own `job`.
+    spans_trainings: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls.spans_trainings |= cls.__module__.rpartition(".")[2] in _ABOUT_THE_ATTEMPT
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -36,7 +43,7 @@ class Detector:
         return ()
 
     def finish(self) -> Iterable[Finding]:
-        """The job is over, and every step is settled. Called again if a slow watcher's records follow."""
+        """The training is over, and every step is settled. Called again if more records follow."""
         return ()
 
     def finding(

@@ -1,12 +1,11 @@
 """One incident, one finding: attaches symptoms to their root cause."""
 
-import hashlib
 import math
 from collections.abc import Iterable
 
 import msgspec
 
-from rankwatch.schema.findings import Finding
+from rankwatch.schema.findings import GRAVITY, Finding
 
 # Past this many of one kind and severity, more become symptoms of the last: a fault that repeats on
 # every step must not flood the terminal or the store.
@@ -32,55 +31,67 @@ _CAUSES: dict[str, tuple[tuple[str, ...], float]] = {
 # No reduction carries these from one rank to another.
 _ON_THE_SAME_RANK = ("recompute_mismatch", "replica_divergence")
 _DEPTH = {kind: depth for depth, kind in enumerate(_CAUSES, 1)}
-_GRAVITY = {"info": 0, "warning": 1, "critical": 2}
 
 
 class Incidents:
-    def __init__(self, attempt: int, earlier: Iterable[Finding] = ()) -> None:
-        self._attempt = attempt
+    def __init__(self, earlier: Iterable[Finding] = ()) -> None:
         self._by_id = {finding.id: finding for finding in earlier}
+
+    def __contains__(self, finding_id: str) -> bool:
+        return finding_id in self._by_id
 
     @property
     def findings(self) -> list[Finding]:
         return list(self._by_id.values())
 
     def add(self, candidates: list[Finding], now_s: float) -> list[Finding]:
-        """Returns the findings that are new or have gained symptoms."""
+        """Returns the findings that are new or have changed."""
         changed: dict[str, Finding] = {}
-        for candidate in sorted(candidates, key=lambda found: (found.step or 0, _DEPTH.get(found.kind, 0))):
-            finding = msgspec.structs.replace(
-                candidate,
-                id=candidate.id or self._id_of(candidate),
-                time_ns=candidate.time_ns or int(now_s * 1e9),
-                attempt=self._attempt,
-            )
-            if finding.id in self._by_id:
-                continue
-            if cause := self._cause_of(finding):
-                finding = _with_symptom(cause, finding)
-                if finding is cause:
-                    continue
-            self._by_id[finding.id] = changed[finding.id] = finding
+        for candidate in sorted(candidates, key=_causes_first):
+            if earlier := self._by_id.get(candidate.id):
+                finding = _revised(earlier, candidate)
+            elif earlier := self._cause_of(candidate):
+                finding = _with_symptom(earlier, candidate)
+            else:
+                finding = msgspec.structs.replace(candidate, time_ns=candidate.time_ns or int(now_s * 1e9))
+            if finding is not earlier:
+                self._by_id[finding.id] = changed[finding.id] = finding
         return list(changed.values())
-
-    def _id_of(self, finding: Finding) -> str:
-        """From the content, so that a replacement agent that finds the same again adds nothing."""
-        content = (self._attempt, finding.kind, finding.step, finding.ranks, finding.tensor, finding.message)
-        return hashlib.blake2b(repr(content).encode(), digest_size=8).hexdigest()
 
     def _cause_of(self, symptom: Finding) -> Finding | None:
         alike = []
         for earlier in self._by_id.values():
-            if _explains(earlier, symptom) or _spread_from(earlier, symptom):
+            # A hang is one of the whole attempt.
+            is_related = earlier.training == symptom.training or symptom.kind == "hang"
+            may_explain = is_related and not earlier.evidence.get("ignored")
+            if may_explain and (_explains(earlier, symptom) or _spread_from(earlier, symptom)):
                 return earlier
             if (earlier.kind, earlier.severity) == (symptom.kind, symptom.severity):
                 alike.append(earlier)
         return alike[-1] if len(alike) >= MAX_FINDINGS_PER_KIND else None
 
 
+def _causes_first(finding: Finding) -> tuple[int, int, int]:
+    return finding.training, finding.step or 0, _DEPTH.get(finding.kind, 0)
+
+
+def _revised(earlier: Finding, later: Finding) -> Finding:
+    # Only another agent's version has a time already, and that agent has counted it.
+    is_stale = later.time_ns and later.revision <= earlier.revision
+    if not later.revision or is_stale or GRAVITY[later.severity] < GRAVITY[earlier.severity]:
+        return earlier
+    kept = {"symptoms": earlier.evidence["symptoms"]} if "symptoms" in earlier.evidence else {}
+    revised = msgspec.structs.replace(
+        later, time_ns=earlier.time_ns, revision=earlier.revision, evidence={**later.evidence, **kept}
+    )
+    if revised == earlier:
+        return earlier
+    return msgspec.structs.replace(revised, revision=max(earlier.revision + 1, later.revision))
+
+
 def _explains(cause: Finding, symptom: Finding) -> bool:
     kinds, most_steps = _CAUSES.get(symptom.kind, ((), 0))
-    if cause.kind not in kinds or _GRAVITY[cause.severity] < _GRAVITY[symptom.severity]:
+    if cause.kind not in kinds or GRAVITY[cause.severity] < GRAVITY[symptom.severity]:
         return False
     if symptom.kind in _ON_THE_SAME_RANK and not set(cause.ranks) & set(symptom.ranks):
         return False
@@ -103,7 +114,7 @@ def _spread_from(cause: Finding, symptom: Finding) -> bool:
     return (
         symptom.kind in kinds
         and (has_widened or cause.evidence.get("group") != symptom.evidence.get("group"))
-        and _GRAVITY[cause.severity] >= _GRAVITY[symptom.severity]
+        and GRAVITY[cause.severity] >= GRAVITY[symptom.severity]
         and (cause.step or 0) <= (symptom.step or 0)
     )
 

@@ -1,10 +1,12 @@
 """What detectors know about the job whose records they judge."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from rankwatch.schema.hardware import RankGpu
 from rankwatch.schema.liveness import RankEnd
-from rankwatch.schema.records import RankExit, RankInfo, Record, Source
+from rankwatch.schema.records import FrameworkInfo, RankExit, RankInfo, Record, Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import TensorInfo, TensorNames
 from rankwatch.settings.load import Settings
@@ -17,13 +19,27 @@ class Job:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.ranks: dict[int | None, RankInfo] = {}
-        self.world_size = 1
+        self.training = 0
+        self.gpus: dict[int | None, str] = {}
+        self.frameworks: set[str] = set()
+        self._whole = self
+        self._world_size = 1
         self.first_step: dict[int | None, int] = {}
         self.latest: dict[int | None, StepRecord] = {}
         self.exited: set[int | None] = set()
         # Also those that failed or were killed.
         self.gone: set[int | None] = set()
         self._tensors: dict[int | None, dict[int, TensorInfo]] = defaultdict(dict)
+
+    @property
+    def world_size(self) -> int:
+        return self._whole._world_size
+
+    def view(self, training: int) -> "Job":
+        """The same job, with only that training's steps."""
+        view = copy.copy(self)
+        view.training, view.first_step, view.latest = training, {}, {}
+        return view
 
     def update(self, source: Source, record: Record) -> None:
         if isinstance(record, StepRecord):
@@ -38,7 +54,11 @@ class Job:
                 self.exited.discard(source.rank)
                 self.gone.discard(source.rank)
             self.ranks[source.rank] = record
-            self.world_size = max(self.world_size, record.world_size or 1)
+            self._world_size = max(self._world_size, record.world_size or 1)
+        elif isinstance(record, RankGpu):
+            self.gpus[source.rank] = record.uuid
+        elif isinstance(record, FrameworkInfo):
+            self.frameworks.add(record.name)
         elif isinstance(record, RankExit):
             self.exited.add(source.rank)
         if isinstance(record, RankExit | RankEnd):

@@ -10,19 +10,19 @@ _GATEWAY_LAG_S = 5.0
 
 class Provisional:
     def __init__(self) -> None:
-        self._raised: set[tuple[str, str]] = set()
+        self._raised: set[str] = set()
         self._waiting: dict[str, Finding] = {}
         self._released: set[str] = set()
 
     def mark(self, candidates: Iterable[Finding]) -> None:
         """These come from a detector that compares ranks."""
-        self._raised.update((candidate.kind, candidate.message) for candidate in candidates)
+        self._raised.update(candidate.id for candidate in candidates)
 
     def hold_back(self, findings: list[Finding]) -> list[Finding]:
         """Returns the others."""
         others = []
         for finding in findings:
-            if (finding.kind, finding.message) in self._raised and finding.id not in self._released:
+            if finding.id in self._raised and finding.id not in self._released:
                 self._waiting[finding.id] = finding
             else:
                 others.append(finding)
@@ -50,6 +50,5 @@ class Provisional:
 
 def is_same_incident(one: Finding, other: Finding) -> bool:
     """Two agents that see different ranks name the suspects differently, and may be one step apart."""
-    return (one.kind, one.severity) == (other.kind, other.severity) and abs(
-        (one.step or 0) - (other.step or 0)
-    ) <= 1
+    is_alike = (one.kind, one.severity, one.training) == (other.kind, other.severity, other.training)
+    return is_alike and abs((one.step or 0) - (other.step or 0)) <= 1

@@ -8,6 +8,8 @@ from rankwatch.schema.records import Record
 
 Severity = Literal["info", "warning", "critical"]
 
+GRAVITY = {"info": 0, "warning": 1, "critical": 2}
+
 FINDING_EVENT = "rankwatch.finding"
 
 # Kind -> the severities that it can have.
@@ -39,7 +41,7 @@ KINDS: dict[str, tuple[Severity, ...]] = {
 
 
 class Finding(Record):
-    """One incident. A later record with the same `id` replaces it: it has gained symptoms."""
+    """One incident. A later record with the same `id` replaces it: it has gained evidence or symptoms."""
 
     kind: str
     severity: Severity
@@ -50,14 +52,26 @@ class Finding(Record):
     ranks: list[int] = []
     tensor: str | None = None
     evidence: dict[str, Any] = {}
-    # The engine fills in the rest.
+    # The engine fills in the rest. A detector that sets `id` to a key of its own can issue the finding again:
+    # the later one replaces the earlier, whose time and symptoms stay, unless it is less severe.
     id: str = ""
+    # Counts the versions of such a finding, from 1.
+    revision: int = 0
     time_ns: int = 0
     attempt: int = 0
     training: int = 0
     # Where the suspects run. A device is a GPU's UUID where that is known.
     hosts: list[str] = []
     devices: list[str] = []
+
+    def supersedes(self, known: "Finding") -> bool:
+        """Whether this is a later version of the finding with the same id."""
+        ours, theirs = ((one.revision, len(one.evidence.get("symptoms", ()))) for one in (self, known))
+        return ours > theirs
+
+    def is_news(self, known: "Finding | None") -> bool:
+        """Whether somebody who knows that version must be told of this one."""
+        return known is None or GRAVITY[self.severity] > GRAVITY[known.severity]
 
     def line(self) -> str:
         """As printed on the job's stderr."""

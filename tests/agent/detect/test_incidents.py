@@ -4,6 +4,7 @@ from rankwatch.schema.findings import Finding
 from rankwatch.schema.integrity import CanaryResult, CheckBeforeSave
 from rankwatch.schema.tensors import WEIGHT_SAVED
 from rankwatch_agent.detect.incidents import MAX_FINDINGS_PER_KIND, Incidents
+from rankwatch_agent.detect.stamp import stamped
 from rig.simulated import SimulatedJob
 
 
@@ -12,8 +13,8 @@ def found(kind, step, rank=0, severity="critical"):
 
 
 def roots(*findings):
-    incidents = Incidents(attempt=0)
-    incidents.add(list(findings), now_s=1.0)
+    incidents = Incidents()
+    incidents.add([stamped(each, SimulatedJob().engine.job, 0, 0) for each in findings], now_s=1.0)
     return {
         (each.kind, each.step): [symptom["kind"] for symptom in each.evidence.get("symptoms", [])]
         for each in incidents.findings

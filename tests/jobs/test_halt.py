@@ -2,7 +2,11 @@
 
 import hashlib
 
+import pytest
+
 from rankwatch.probes.halt import EXIT_STATUS
+from rankwatch.schema.agent import HALTED
+from rankwatch.schema.records import Event
 from rig import run_job
 
 HALT = {"RANKWATCH_HALT": "critical"}
@@ -128,3 +132,38 @@ def test_a_job_that_never_saves_stops_at_a_step_and_a_stuck_rank_is_ended_too(tm
         "rank 1 at step 4 after the critical weight_corruption of step 3 (RANKWATCH_HALT); it did"
         in job.stderr
     )
+
+
+@pytest.mark.parametrize("fault", ["full", "deleted"])
+def test_a_flip_stops_the_save_though_the_run_folder_fails(tmp_path, fault):
+    script = """
+        import glob, resource, shutil, sys
+        import rankwatch
+        from rig.training import *
+
+        model, called, optimizer = set_up()
+        for step in range(6):
+            train_step(called, optimizer, *batch(step))
+            if step == 2:
+                while not glob.glob("**/*.sqlite", recursive=True):
+                    rankwatch.findings()
+                rankwatch.findings()
+                (state,) = glob.glob("**/*.state", recursive=True)
+                if sys.argv[1] == "full":
+                    # No file of the agent can grow, also outside the run folder.
+                    resource.prlimit(json.load(open(state))["pid"], resource.RLIMIT_FSIZE, (8192, 8192))
+                else:
+                    shutil.rmtree(os.path.dirname(state))
+        flip_bit(model.head.weight, 3, 4)
+        torch.save(model.state_dict(), "0.pt")
+    """
+    job = run_job(tmp_path, script, fault, env={**HALT, "RANKWATCH_INTERVAL": 1}, check=False)
+
+    assert job.exit_codes == [EXIT_STATUS], job.stderr
+    assert not (tmp_path / "0.pt").exists()
+    assert "rankwatch: critical weight_corruption" in job.stderr
+    assert job.stderr.count("kept in the agent's memory" if fault == "full" else "was deleted") == 1
+    assert job.run.gaps()
+    if fault == "deleted":
+        assert [finding.kind for finding in job.alarms()] == ["weight_corruption"]
+        assert HALTED in [event.name for _, event in job.run.records(Event)]

@@ -42,7 +42,6 @@ from rankwatch_agent.pipeline.attempt import Attempt, Services
 from rankwatch_agent.pipeline.terminal import Terminal
 from rankwatch_agent.receive.unpacking import decode
 from rankwatch_agent.store.presence import is_running
-from rankwatch_agent.store.writer import StoreUnwritable
 
 if TYPE_CHECKING:
     from rankwatch_agent.enrich.exposition import Exposition
@@ -97,7 +96,7 @@ class Agent:
 
     def serve_only(self, source: Source, run_dir: Path, has_gateway: bool) -> Attempt:
         """As a sidecar."""
-        self._home = self._open_spool(run_dir, source.attempt)
+        self._home = self._open_spool(run_dir, source)
         self._only = self.attempts[source.run, source.attempt] = Attempt(
             source, self._home, self._services, has_gateway
         )
@@ -107,7 +106,7 @@ class Agent:
 
     def serve_all(self) -> None:
         """As a long-lived agent."""
-        self._home = self._open_spool(self.folder / OWN_FOLDER, 0)
+        self._home = self._open_spool(self.folder / OWN_FOLDER, None)
 
     @property
     def folder(self) -> Path:
@@ -123,13 +122,15 @@ class Agent:
         attempts = [self._attempt_of(batch.source) for batch, _ in batches]
         for attempt, (batch, packed) in zip(attempts, batches, strict=True):
             attempt.receive(batch, packed)
-        writes = [attempt.spool.received for attempt in attempts]
+        promised = None
         if items := count_items(signal, request):
-            writes.append(self._enrich(signal, request).received)
-            writes[-1].otlp.append((signal, items, request.SerializeToString()))
+            spool, is_from_rank = self._enrich(signal, request)
+            promised = None if is_from_rank else spool.received
+            write = spool.own if is_from_rank else spool.received
+            write.otlp.append((signal, items, request.SerializeToString()))
 
         def result() -> dict[str, str]:
-            if not all(write.is_stored for write in writes):
+            if promised and not promised.is_stored:
                 raise Refusal("unwritable", "the agent cannot write to its store")
             self.counters.add(ACCEPTED, items, signal)
             self._expose(signal, request)
@@ -187,6 +188,8 @@ class Agent:
     def close(self, has_successor: bool = False) -> None:
         self._services.notifier.close()
         self.forwarder.stop()
+        for attempt in self.attempts.values():
+            attempt.keeping.finish()
         for spool in self._spools():
             spool.close(has_successor)
 
@@ -196,9 +199,10 @@ class Agent:
     def _spools(self) -> set[Spool]:
         return {self._home, *(attempt.spool for attempt in list(self.attempts.values()))}
 
-    def _open_spool(self, folder: Path, attempt: int) -> Spool:
+    def _open_spool(self, folder: Path, source: Source | None) -> Spool:
         cap_bytes = int(self.settings[STORE_MB] * (1 << 20))
-        return Spool(folder, store_name(self.name, attempt), cap_bytes, self.forwarder, self.counters)
+        name = store_name(self.name, source.attempt if source else 0)
+        return Spool(folder, name, cap_bytes, self.forwarder, self.counters, source)
 
     def _attempt_of(self, source: Source) -> Attempt:
         key = (source.run, source.attempt)
@@ -209,17 +213,17 @@ class Agent:
             raise Refusal("undecodable", "this agent serves another run, or another attempt of it")
         if attempt is None and len(self.attempts) >= MAX_OPEN_ATTEMPTS:
             raise Refusal("busy", f"the agent has {MAX_OPEN_ATTEMPTS} runs open")
+        source = Source(source.run, source.attempt, None, self.name)
         try:
             if run_name(source.run) != source.run or source.attempt < 0:
                 raise ValueError("expected a plain name and a count")
-            spool = attempt.spool if attempt else self._open_spool(self.folder / source.run, source.attempt)
+            spool = attempt.spool if attempt else self._open_spool(self.folder / source.run, source)
         except ValueError as error:
             raise Refusal("undecodable", f"not a run and attempt: {error}") from error
-        except (StoreUnwritable, CommandError) as error:
+        except CommandError as error:
             _log.warning("the agent refuses a run that it cannot store: %s", error)
             raise Refusal("unwritable", "the agent cannot write to its folder") from error
         spool.phase = "watching"
-        source = Source(source.run, source.attempt, None, self.name)
         self.attempts[key] = Attempt(source, spool, self._services, bool(self.settings[GATEWAY]))
         return self.attempts[key]
 
@@ -232,19 +236,20 @@ class Agent:
             return is_same and is_running(info.pid)
         return False
 
-    def _enrich(self, signal: Signal, request: Any) -> Spool:
-        """Returns where the request belongs: with its run, if it has exactly one."""
-        attempts = set()
+    def _enrich(self, signal: Signal, request: Any) -> tuple[Spool, bool]:
+        """Returns where it belongs (with its run, if it has exactly one), and whether a rank sent it."""
+        attempts, is_from_rank = set(), True
         for group in resource_groups(signal, request):
             present = scalar_attributes(group.resource.attributes)
             attempt, about_job = self._job_of(present)
             attempts.add(attempt)
+            is_from_rank &= bool(attempt and "rankwatch.run.id" in present and attempt.has_sender(present))
             # It may come late, and a metric whose resource changes starts a second `target_info` series.
             if attempt and signal != "metrics":
                 about_job = {**attempt.environment, **about_job}
             enrich(group.resource, present, about_job)
         attempt = attempts.pop() if len(attempts) == 1 else None
-        return attempt.spool if attempt else self._home
+        return (attempt.spool, is_from_rank) if attempt else (self._home, False)
 
     def _job_of(self, resource: Mapping[str, Attribute]) -> tuple[Attempt | None, dict[str, Attribute]]:
         """The user's own OpenTelemetry SDK inside a rank is known by its process id."""

@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from rankwatch.schema.agent import AgentGaps, AttemptJudged, Signal
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.link import AGENT_HEADER, FINDINGS_REVISION_HEADER, INTERVAL_HEADER, FindingsReply
 from rankwatch.schema.records import Attribute, Batch, RankInfo, Record, Source
+from rankwatch.schema.tensors import TensorTable
 from rankwatch.settings.core import GATEWAY, TOKEN
 from rankwatch.settings.load import Settings
 from rankwatch_agent.cluster.gateway import Gateway
@@ -24,7 +25,9 @@ from rankwatch_agent.forward.spool import Spool
 from rankwatch_agent.node.watcher import WatchContext
 from rankwatch_agent.node.watching import Watching
 from rankwatch_agent.otlp.counters import Counters
+from rankwatch_agent.pipeline.keeping import Keeping
 from rankwatch_agent.pipeline.ledger import Ledger
+from rankwatch_agent.pipeline.losses import Losses
 from rankwatch_agent.pipeline.terminal import Terminal
 from rankwatch_agent.store.replay import Replay
 
@@ -59,8 +62,9 @@ class Attempt:
     def __init__(self, source: Source, spool: Spool, services: Services, has_gateway: bool) -> None:
         self.source = source
         self.spool = spool
-        replay = Replay(spool.store)
-        self.ledger = Ledger(replay.findings(), services.terminal)
+        replays = [Replay(store) for store in spool.stores]
+        self.ledger = Ledger([row for replay in replays for row in replay.findings()], services.terminal)
+        self.keeping = Keeping(spool.cap_bytes, spool.store.bytes_holding(TensorTable), lambda: spool.own)
         self.engine = Engine(
             services.settings, source.attempt, self.ledger.findings, "node" if has_gateway else "job"
         )
@@ -84,10 +88,11 @@ class Attempt:
         self._stage_s = self._ticked_s = 0.0
         self._watching: Watching | None = None
         self._ranks_on_node: set[int | None] = set()
-        self._sequences = spool.store.sequences()
+        self._sequences = {key: last for store in spool.stores for key, last in store.sequences().items()}
+        self._losses = Losses()
         if self.uplink and (url := services.settings[GATEWAY]):
             self.uplink.connect(url, services.settings[TOKEN])
-        self._resume(replay)
+        self._resume(replays)
 
     @property
     def is_running(self) -> bool:
@@ -103,17 +108,26 @@ class Attempt:
         return self._stage == "judged"
 
     def receive(self, batch: Batch, packed: bytes) -> None:
-        """A batch that was refused for a full disk comes again: it is stored then, but judged only once."""
+        """A batch whose acknowledgement was lost comes again, and is passed over."""
         self.last_seen_s = time.monotonic()
-        self.spool.received.batches.append((batch, packed))
+        last = self._sequences.get(batch.sender, 0)
         if batch.sender:
-            if batch.sequence <= self._sequences.get(batch.sender, 0):
+            if batch.sequence <= last:
                 return
             self._sequences[batch.sender] = batch.sequence
+        for gap in self._losses.observe(batch, follows_a_hole=0 < last < batch.sequence - 1):
+            self.spool.note(gap)
+        self.keeping.take(batch, packed)
         for record in batch.records:
             self._judge(batch.source, record)
             self._show_watchers(batch.source, record)
             self.telemetry.observe(batch.source, record)
+
+    def has_sender(self, resource: Mapping[str, Attribute]) -> bool:
+        instance = resource.get("service.instance.id")
+        return any(
+            info.resource.get("service.instance.id") == instance for info in self.engine.job.ranks.values()
+        )
 
     def reply_headers(self) -> dict[str, str]:
         return {
@@ -235,8 +249,9 @@ class Attempt:
         self.telemetry.send_finding_traces()
         self._send_metrics(last=True)
         self.telemetry.send_end(self.ledger.findings)
+        self.keeping.finish()
         if self.engine.has_all_ranks():
-            self.spool.own.batches.append((Batch(self.source, [AttemptJudged(time_ns=time.time_ns())]), None))
+            self.spool.note(AttemptJudged(time_ns=time.time_ns()))
         self.spool.phase = "forwarding"
         self.spool.commit()
         self._stage, self.verdict_step = "judged", 2**63
@@ -272,6 +287,7 @@ class Attempt:
                 if row.own:
                     self._services.notifier.announce(self.source, finding)
                 if is_new:
+                    self.keeping.note_finding(finding)
                     self.telemetry.report(finding, own)
                 if self.uplink and row.own:
                     self.uplink.digester.report(finding)
@@ -292,14 +308,17 @@ class Attempt:
     def _note_gaps(self, gaps: dict[str, str]) -> None:
         if new := {what: why for what, why in gaps.items() if what not in self._gaps}:
             self._gaps.update(new)
-            self.spool.own.batches.append((Batch(self.source, [AgentGaps(gaps=new)]), None))
+            self.spool.note(AgentGaps(gaps=new))
 
-    def _resume(self, replay: Replay) -> None:
+    def _resume(self, replays: list[Replay]) -> None:
         """An agent that was killed had acknowledged records that it had not judged yet."""
         if self.uplink:
             for finding in self.ledger.own_findings():
                 self.uplink.digester.report(finding)
-        for batch in replay.batches():
+        for batch in itertools.chain.from_iterable(replay.batches() for replay in replays):
+            # What it finds is stored already.
+            list(self._losses.observe(batch))
             for record in batch.records:
+                self.keeping.note_stored(batch.source, record)
                 self._judge(batch.source, record)
                 self._show_watchers(batch.source, record)

@@ -51,10 +51,11 @@ class Housekeeping:
             silent_s = time.monotonic() - attempt.last_seen_s
             if attempt.is_running and _is_over(attempt, silent_s):
                 attempt.ranks_are_gone()
-            elif attempt.is_judged and silent_s > (2 * _SILENCE_S if attempt.spool.own else _LINGER_S):
+            elif attempt.is_judged and silent_s > (2 * _SILENCE_S if attempt.spool.spare else _LINGER_S):
                 backlog = attempt.spool.backlog
                 agent.forget(key)
-                self._keep_if_queued(Backlog(StoreReader(backlog.tables.path), backlog.cursors))
+                if backlog.tables.path.exists() and not attempt.spool.store.is_in_memory:
+                    self._keep_if_queued(Backlog(StoreReader(backlog.tables.path), backlog.cursors))
         for oldest in self._leftovers[:1]:
             if not (agent.forwarder.holds(oldest) and agent.forwarder.queued(oldest)):
                 agent.forwarder.remove(self._leftovers.pop(0))

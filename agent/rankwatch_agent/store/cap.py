@@ -4,12 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from rankwatch.schema.agent import SIGNALS, Signal
-from rankwatch.schema.codec import pack
-from rankwatch.schema.records import Batch, Event, Reading, Record, Span
-from rankwatch.schema.steps import StepRecord
+from rankwatch.schema.agent import SIGNALS, PackedSteps, Signal
+from rankwatch.schema.records import Batch, Record
 from rankwatch.schema.tensors import TensorTable
-from rankwatch_agent.store.tables import checksum, kinds_column
+from rankwatch_agent.store.worth import BULK
 from rankwatch_agent.store.writer import Store
 
 DELIVERED = "OTLP items that no destination was waiting for"
@@ -22,6 +20,7 @@ FINDINGS = "findings"
 # Freeing a tenth at a time keeps this off the path of most commits.
 _TARGET = 0.9
 _ROWS_AT_A_TIME = 16
+_OF_STEPS = tuple(kind for kind in BULK if kind is not TensorTable)
 _EVERYTHING = dict.fromkeys(SIGNALS, 2**63 - 1)
 
 
@@ -43,7 +42,7 @@ class SizeCap:
             (DELIVERED, partial(self._delete_otlp, delivered)),
             (TABLES, partial(self._thin, TABLES, (TensorTable,))),
             (UNDELIVERED, partial(self._delete_otlp, _EVERYTHING)),
-            (STEPS, partial(self._thin, STEPS, (StepRecord, Reading, Span, Event))),
+            (STEPS, partial(self._thin, STEPS, _OF_STEPS)),
             (OTHER, partial(self._thin, OTHER, ())),
             (FINDINGS, self._delete_newest_finding),
         ]
@@ -85,14 +84,10 @@ class SizeCap:
             return None
         end = min(after + _ROWS_AT_A_TIME, last)
         count = 0
-        for row_id, batch in self._store.batches(types, after, end):
+        for row_id, batch in self._store.stored_batches(types, after, end):
             kept = [one for one in batch.records if types and (type(one) not in types or _is_initial(one))]
-            count += len(batch.records) - len(kept)
-            self._store.query("DELETE FROM records WHERE id = ?", row_id)
-            if kept:
-                body = pack(Batch(batch.source, kept))
-                row = (row_id, kinds_column(kept), checksum(body), body)
-                self._store.query("INSERT INTO records VALUES (?, ?, ?, ?)", *row)
+            count += _count(batch.records) - _count(kept)
+            self._store.rewrite(row_id, Batch(batch.source, kept, batch.sequence))
         self._thinned[what] = end
         return count
 
@@ -103,6 +98,10 @@ class SizeCap:
             return None
         self._store.query("DELETE FROM findings WHERE rowid = ?", newest)
         return 1
+
+
+def _count(records: list[Record]) -> int:
+    return sum(record.count if isinstance(record, PackedSteps) else 1 for record in records)
 
 
 def _is_initial(record: Record) -> bool:

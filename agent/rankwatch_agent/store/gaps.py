@@ -7,10 +7,14 @@ from typing import NamedTuple
 from rankwatch.schema.agent import RecordGap
 from rankwatch.schema.records import Coverage, Record, Source
 from rankwatch.schema.steps import StepRecord
+from rankwatch_agent.store.cap import FINDINGS, OTHER
 from rankwatch_agent.store.presence import ended_early
 from rankwatch_agent.store.tables import Tables
 
 LOST_BY_RANK = "a rank could not deliver some of its records"
+UNWRITABLE = "the run folder could not be written"
+DELETED = "the run folder was deleted while the job ran"
+OVER_CAP = "the size cap removed findings or saves"
 NO_LAST_VERDICT = "an agent ended before it had stored its last verdict"
 
 # A minute or two of a node of eight ranks, in which each that is alive reports a step and its coverage.
@@ -37,11 +41,13 @@ def gaps_of(path: Path, store: Tables | None) -> Iterator[Gap]:
         for _, record in _records(store, Coverage, _LAST_BATCHES)
     ):
         yield Gap(attempt, 0, LOST_BY_RANK)
+    if store and any(store.dropped().get(what) for what in (OTHER, FINDINGS)):
+        yield Gap(attempt, 0, OVER_CAP)
     if ended_early(path):
-        yield Gap(attempt, last_common_step_ns(store), NO_LAST_VERDICT)
+        yield Gap(attempt, _last_common_step_ns(store), NO_LAST_VERDICT)
 
 
-def last_common_step_ns(store: Tables | None) -> int:
+def _last_common_step_ns(store: Tables | None) -> int:
     """The end of the last step that all ranks have stored. A verdict waits for the slowest."""
     ends = {
         source.rank: record.end_ns

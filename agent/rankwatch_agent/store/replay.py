@@ -9,6 +9,8 @@ from rankwatch_agent.store.tables import FindingRow, Tables
 
 # Some minutes of a node of eight ranks, which is far more than a verdict stays open.
 _MAX_BATCHES = 2000
+# The sequence of a batch of tables that was written after later steps, and would confuse a detector.
+OUT_OF_ORDER = -1
 _STANDING = (RankInfo, TensorNames)
 
 
@@ -33,4 +35,5 @@ class Replay:
         for _, batch in self._store.batches(_STANDING, self._judged_id, recent):
             yield Batch(batch.source, [record for record in batch.records if isinstance(record, _STANDING)])
         for _, batch in self._store.batches((), recent, self._last_id):
-            yield batch
+            if batch.sequence != OUT_OF_ORDER:
+                yield batch

@@ -12,6 +12,7 @@ from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.gaps import Gap, gaps_of
 from rankwatch_agent.store.presence import read_presence
 from rankwatch_agent.store.reader import StoreReader
+from rankwatch_agent.store.spare import has_spare, spare_path
 from rankwatch_agent.store.tables import STORE_SUFFIX
 
 _WAIT_S = 60.0
@@ -32,14 +33,18 @@ class Run:
     @property
     def live(self) -> bool:
         """An agent is still at work."""
-        return any(read_presence(path).phase != "done" for path in _agent_files(self.path))
+        return any(read_presence(path).phase != "done" for path in self._current_files())
 
     def stores(self) -> list[StoreReader]:
         """In order of attempt, then of node."""
-        for path in self.path.glob(f"*{STORE_SUFFIX}"):
+        paths = [*self.path.glob(f"*{STORE_SUFFIX}")]
+        paths += [spare_path(path) for path in paths if has_spare(path)]
+        for path in paths:
             if path not in self._readers and (reader := StoreReader(path)).format_version():
                 self._readers[path] = reader
-        return [self._readers[path] for path in sorted(self._readers, key=_attempt_then_node)]
+        return [
+            self._readers[path] for path in sorted(paths, key=_attempt_then_node) if path in self._readers
+        ]
 
     def findings(self) -> list[Finding]:
         """The latest version of each, in the order in which they were found."""
@@ -91,9 +96,13 @@ class Run:
                 return abs(presence.beat - first_beats.setdefault(path, presence.beat)) >= 2
             return presence.phase in ("forwarding", "done")
 
-        pending = _agent_files(self.path)
+        pending = self._current_files()
         while (pending := [path for path in pending if not is_settled(path)]) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
+
+    def _current_files(self) -> list[Path]:
+        """Where each agent writes now."""
+        return [spare_path(path) if has_spare(path) else path for path in _agent_files(self.path)]
 
 
 class Follower:

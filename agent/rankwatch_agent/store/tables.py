@@ -13,17 +13,20 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
-from rankwatch.schema.agent import Signal
+from rankwatch.schema.agent import PackedSteps, Signal
 from rankwatch.schema.codec import unpack
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import Batch, Record
+from rankwatch.schema.steps import StepRecord
 from rankwatch_agent.errors import CommandError
+from rankwatch_agent.store.packed_steps import unpack_steps
 
-FORMAT_VERSION = 1
+# A store has format 1 until steps in it are packed, which a reader of that format would pass over.
+FORMAT_VERSION = 2
 STORE_SUFFIX = ".sqlite"
 
 # Each body comes last in its row, so that a scan of the other columns does not read it.
-SCHEMA = f"""
+SCHEMA = """
 BEGIN;
 CREATE TABLE records (id INTEGER PRIMARY KEY AUTOINCREMENT, kinds TEXT, checksum INTEGER, body BLOB);
 CREATE TABLE otlp (
@@ -34,7 +37,7 @@ CREATE INDEX otlp_queue ON otlp (signal, id, items, size);
 CREATE TABLE findings (id TEXT PRIMARY KEY, stored_ns INTEGER, own INTEGER, body BLOB);
 CREATE TABLE senders (sender TEXT PRIMARY KEY, sequence INTEGER);
 CREATE TABLE dropped (what TEXT PRIMARY KEY, count INTEGER);
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = 1;
 COMMIT;
 """
 
@@ -62,6 +65,15 @@ def connect(path: Path, mode: str) -> sqlite3.Connection:
     return sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
 
 
+def readable_version(path: Path, version: int) -> int:
+    if version > FORMAT_VERSION:
+        raise CommandError(
+            f"{path} has store format {version}, and this rankwatch reads up to {FORMAT_VERSION}: "
+            "upgrade rankwatch"
+        )
+    return version
+
+
 def checksum(body: bytes) -> int:
     return xxhash.xxh3_64_intdigest(body) >> 1
 
@@ -85,13 +97,7 @@ class Tables(ABC):
 
     def format_version(self) -> int:
         """0 for a file whose writer has not laid it out yet."""
-        ((version,),) = self.query("PRAGMA user_version")
-        if version > FORMAT_VERSION:
-            raise CommandError(
-                f"{self.path} has store format {version}, and this rankwatch reads up to {FORMAT_VERSION}: "
-                "upgrade rankwatch"
-            )
-        return version
+        return readable_version(self.path, self.query("PRAGMA user_version")[0][0])
 
     def findings(self) -> list[FindingRow]:
         rows = self.query("SELECT body, own, stored_ns FROM findings ORDER BY rowid")
@@ -100,6 +106,11 @@ class Tables(ABC):
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             # Passing over it, as over a batch, could make a faulty run look clean.
             raise CommandError(f"{self.path} holds a finding that is damaged: {error}") from error
+
+    def bytes_holding(self, kind: type[Record]) -> int:
+        return self.query(f"SELECT coalesce(sum(length(body)), 0) FROM records WHERE {holds_any((kind,))}")[
+            0
+        ][0]
 
     def dropped(self) -> dict[str, int]:
         return dict(self.query("SELECT what, count FROM dropped"))
@@ -116,6 +127,21 @@ class Tables(ABC):
 
     def batches(self, types: Sequence[type[Record]], after: int, last: int) -> Iterator[tuple[int, Batch]]:
         """The batches with ids above `after` and up to `last` that hold one of `types`."""
+        wants_steps = not types or StepRecord in types
+        stored: list[type[Record]] = [*types, PackedSteps] if StepRecord in types else [*types]
+        for row_id, batch in self.stored_batches(stored, after, last):
+            if wants_steps:
+                batch.records = [
+                    record
+                    for one in batch.records
+                    for record in (unpack_steps(one) if isinstance(one, PackedSteps) else (one,))
+                ]
+            yield row_id, batch
+
+    def stored_batches(
+        self, types: Sequence[type[Record]], after: int, last: int
+    ) -> Iterator[tuple[int, Batch]]:
+        """With packed steps left packed."""
         matching = f"FROM records WHERE id > ? AND id <= ? AND ({holds_any(types)}) ORDER BY id"
         while after < last:
             scan_end = min(after + _ROWS_PER_SCAN, last)

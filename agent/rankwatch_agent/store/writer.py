@@ -14,6 +14,7 @@ import msgspec
 from rankwatch.schema.agent import Signal
 from rankwatch.schema.codec import pack
 from rankwatch.schema.records import Batch
+from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.tables import (
     SCHEMA,
     STORE_SUFFIX,
@@ -22,6 +23,7 @@ from rankwatch_agent.store.tables import (
     checksum,
     connect,
     kinds_column,
+    readable_version,
 )
 
 
@@ -45,24 +47,66 @@ class Write:
 
 
 class Store(Tables):
-    """Safe to share among threads."""
+    """Safe to share among threads. With `or_in_memory`, a file that cannot be made is no error."""
 
-    def __init__(self, run_dir: Path, name: str) -> None:
+    def __init__(self, run_dir: Path, name: str, or_in_memory: bool = False) -> None:
         self.path = run_dir / f"{name}{STORE_SUFFIX}"
         self.damaged = set()
         self._lock = threading.RLock()
+        self._connection = _in_memory()
+        self._connection.executescript(SCHEMA)
+        self._inode: int | None = None
         try:
-            run_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
-            self._connection = connect(self.path, "rw")
-            # First, so that a store of a later format is left as it is.
-            is_laid_out = self.format_version() > 0
-            # Truncating the journal spares a shared file system's metadata server two calls a commit.
-            self._connection.executescript("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL")
-            if not is_laid_out:
-                self._connection.executescript(SCHEMA)
-        except (OSError, sqlite3.DatabaseError) as error:
-            raise StoreUnwritable(f"{self.path}: {getattr(error, 'strerror', error)}") from error
+            self._open_file()
+        except StoreUnwritable:
+            if not or_in_memory:
+                raise
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._inode is None
+
+    def return_to_file(self) -> bool:
+        """Makes sure that commits reach `path`. True if the file had been deleted, and was made again."""
+        with contextlib.suppress(OSError):
+            if self.path.stat().st_ino == self._inode:
+                return False
+        had_file = not self.is_in_memory
+        try:
+            return self._open_file() and had_file
+        except CommandError as error:
+            raise StoreUnwritable(str(error)) from error
+
+    def move_to_memory(self) -> None:
+        with self._lock:
+            memory = _in_memory()
+            try:
+                self._connection.backup(memory)
+            except sqlite3.DatabaseError:
+                memory.executescript(SCHEMA)
+            self._connection.close()
+            self._connection, self._inode = memory, None
+
+    def _open_file(self) -> bool:
+        """Returns whether it is new. It then gets all that the store held: a deleted file is still open."""
+        with self._lock, contextlib.ExitStack() as to_close:
+            try:
+                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+                inode, file = self.path.stat().st_ino, connect(self.path, "rw")
+                to_close.callback(file.close)
+                # First, so that a store of a later format is left as it is.
+                is_new = not readable_version(self.path, file.execute("PRAGMA user_version").fetchone()[0])
+                # Truncating the journal spares a shared file system's metadata server two calls a commit.
+                file.executescript("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL")
+                if is_new:
+                    self._connection.backup(file)
+            except (OSError, sqlite3.DatabaseError) as error:
+                raise StoreUnwritable(f"{self.path}: {getattr(error, 'strerror', error)}") from error
+            to_close.pop_all()
+            self._connection.close()
+            self._connection, self._inode = file, inode
+            return is_new
 
     def query(self, sql: str, *parameters: Any) -> list[Any]:
         with self._lock:
@@ -87,13 +131,30 @@ class Store(Tables):
         for write in writes:
             write.is_stored = True
 
+    def absorb(self, other: "Store") -> None:
+        """Adds all that `other` holds. Its findings go first, and stay if the rest has no room."""
+        self.commit(Write(findings=other.findings()))
+        with self.transaction():
+            for columns, insert in _COPIES:
+                self._connection.executemany(insert, other._connection.execute(f"SELECT {columns}"))
+
+    def rewrite(self, row_id: int, batch: Batch) -> None:
+        """Inside a transaction."""
+        self.query("DELETE FROM records WHERE id = ?", row_id)
+        if batch.records:
+            body = pack(batch)
+            row = (row_id, kinds_column(batch.records), checksum(body), body)
+            self.query("INSERT INTO records VALUES (?, ?, ?, ?)", *row)
+
     def sequences(self) -> dict[str, int]:
         """The last batch of each sender."""
         return dict(self.query("SELECT sender, sequence FROM senders"))
 
     def _insert(self, write: Write) -> None:
         for batch, packed in write.batches:
-            if not batch.sender or self._advance(batch.sender, batch.sequence):
+            if (not batch.sender or self._advance(batch.sender, batch.sequence)) and (
+                packed or batch.records
+            ):
                 body = packed or pack(batch)
                 row = (kinds_column(batch.records), checksum(body), body)
                 self.query("INSERT INTO records VALUES (NULL, ?, ?, ?)", *row)
@@ -127,4 +188,20 @@ class Store(Tables):
         return self._connection.execute(sql, (sender, sequence)).rowcount > 0
 
 
+def _in_memory() -> sqlite3.Connection:
+    return sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+
+
 _SIZE_PRAGMAS = ("page_count", "freelist_count", "page_size")
+_COPIES = (
+    ("kinds, checksum, body FROM records ORDER BY id", "INSERT INTO records VALUES (NULL, ?, ?, ?)"),
+    (
+        "signal, items, size, checksum, body FROM otlp ORDER BY id",
+        "INSERT INTO otlp VALUES (NULL, ?, ?, ?, ?, ?)",
+    ),
+    ("* FROM senders", "INSERT OR REPLACE INTO senders VALUES (?, ?)"),
+    (
+        "* FROM dropped",
+        "INSERT INTO dropped VALUES (?1, ?2) ON CONFLICT (what) DO UPDATE SET count = count + ?2",
+    ),
+)

@@ -81,6 +81,13 @@ class RecordGap(Record):
     why: str
 
 
+class PackedSteps(Record):
+    """Older steps of one rank, in columns. Only a store holds it, and gives its readers the steps."""
+
+    count: int
+    columns: bytes
+
+
 def birth(process: Any) -> int:
     """Tells a psutil.Process from a later one with its pid. No change of the clock moves it."""
     try:

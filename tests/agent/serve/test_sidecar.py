@@ -129,18 +129,19 @@ def test_a_run_that_is_started_again_under_its_name_reports_its_own_findings(tmp
     assert printed(second) == [["critical", "weight_corruption:"]]
 
 
-def test_an_agent_that_cannot_start_costs_one_line_and_no_training(tmp_path):
+def test_an_agent_that_cannot_listen_says_so_once_and_judges_what_the_ranks_leave(tmp_path):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken" / "aiohttp.py").write_text("raise ImportError('built for another Python')")
     env = {"PYTHONPATH": f"{tmp_path / 'broken'}:{REPO / 'tests'}"}
-    with Job(tmp_path, GATED, "wait", env=env) as job:
-        wait_until(lambda: printed(job))
+    with Job(tmp_path, GATED, "wait", env={**env, **EVERY_STEP}) as job:
+        wait_until(lambda: "cannot listen" in job.stderr)
         (tmp_path / "go").touch()
         job.wait()
 
     wait_until(lambda: not job.run.live)
-    (line,) = job.stderr.splitlines()
-    assert "built for another Python" in line
+    warning, finding = job.stderr.splitlines()
+    assert "built for another Python" in warning and "when they exit" in warning
+    assert finding.startswith("rankwatch: critical weight_corruption")
 
 
 def test_a_job_s_own_agent_can_be_scraped(tmp_path):

@@ -108,3 +108,12 @@ def test_a_later_format_is_refused_by_commands_and_agents_and_left_as_it_is(form
     assert refused.returncode == 2 and cause in line
     assert cause in caplog.text
     assert store.read_bytes() == content
+
+
+def test_a_run_of_format_2_gives_its_packed_steps():
+    steps = [record for _, record in open_run(STORED / "format-2" / "run").records(StepRecord)]
+
+    assert [(step.step, step.loss, step.seconds) for step in steps] == [
+        (step, 1 / (step + 1), {"data": 0.25}) for step in range(40)
+    ]
+    assert (steps[9].start_ns, steps[9].end_ns) == (10 * 10**9, 11 * 10**9)

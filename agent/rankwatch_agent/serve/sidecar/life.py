@@ -101,11 +101,19 @@ class _Sidecar:
         return True
 
     async def _listen_for_ranks(self, servers: contextlib.AsyncExitStack) -> None:
-        from rankwatch_agent.receive import http_server
+        try:
+            from rankwatch_agent.receive import http_server
 
-        await servers.enter_async_context(
-            http_server.serving(self._pipeline, None, self._node_folder.socket_path)
-        )
+            await servers.enter_async_context(
+                http_server.serving(self._pipeline, None, self._node_folder.socket_path)
+            )
+        except (ImportError, OSError) as error:
+            _log.warning(
+                "the agent cannot listen to the ranks (%r), so it judges only what they leave it when they "
+                "exit; training goes on",
+                error,
+            )
+            return
         try:
             await listen(
                 self._pipeline, self._pipeline.agent.settings, self._pipeline.agent.destinations, servers

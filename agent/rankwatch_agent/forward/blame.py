@@ -31,6 +31,12 @@ def weight(finding: Finding) -> Weight | None:
     return None
 
 
+def signature(finding: Finding) -> tuple[object, ...] | None:
+    """Chance does not strike two devices alike: two suspects of one run with the same point to the job."""
+    spot = (finding.tensor, finding.evidence.get("element"))
+    return (finding.kind, finding.training, finding.step, *spot) if finding.tensor else None
+
+
 def _is_one_outvoted_element(finding: Finding) -> bool:
     evidence = finding.evidence
     return bool(

@@ -18,18 +18,22 @@ from rankwatch.settings.agent import DRAIN_SECONDS
 from rankwatch.settings.core import DIR
 from rankwatch.settings.hooks import ON_FINDING, WEBHOOK
 from rankwatch.settings.load import Settings
-from rankwatch_agent.forward.blame import weight
-from rankwatch_agent.forward.claims import claim
+from rankwatch_agent.forward.blame import signature, weight
+from rankwatch_agent.forward.claims import claim, has_other_suspects, note_suspect
 from rankwatch_agent.forward.hooks import Program, Webhook
 from rankwatch_agent.forward.outbox import Outbox
 
 # For each run, kind and severity, so that a flood of one sort hides no other.
 MAX_CALLS = 5
 PERIOD_S = 600.0
+# A fault of the job strikes all ranks at once. Their agents get this long to say so, before one is blamed.
+HOLD_S = 1.0
 _MAX_WAITING = 10_000
 _REMEMBERED = 50_000
 # Slack refuses a section of over 3,000 characters.
 _SECTION_CHARS = 2900
+
+_Item = tuple[Source, Finding]
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +58,7 @@ class Notifier:
         self._last_s = self._period_s = time.monotonic()
         self._calls: Counter[tuple[object, ...]] = Counter()
         self._left_out: Counter[str] = Counter()
-        self._waiting: queue.Queue[tuple[Source, Finding] | None] = queue.Queue()
+        self._waiting: queue.Queue[_Item | None] = queue.Queue()
         self._thread = threading.Thread(target=self._work, name="notifier", daemon=True)
         self._thread.start()
 
@@ -76,28 +80,49 @@ class Notifier:
     def close(self) -> None:
         """The agent is about to exit. The time that it has spent on its backends counts for this wait too."""
         if self._hooks:
-            deadline_s = max(self._last_s + self._drain_s, time.monotonic() + min(self._drain_s, 1.0))
+            deadline_s = max(self._last_s + self._drain_s, time.monotonic() + min(self._drain_s, 2 * HOLD_S))
             self._waiting.put(None)
             self._thread.join(deadline_s - time.monotonic())
             for outbox in self._outboxes:
                 outbox.close(deadline_s)
 
     def _work(self) -> None:
-        while item := self._waiting.get():
+        is_open = True
+        while is_open:
+            items = [self._waiting.get()]
             try:
-                self._call(*item)
+                items += self._take_waiting()
+                if self._note_suspects(items):
+                    time.sleep(HOLD_S)
+                    items += self._take_waiting()
+                    self._note_suspects(items)
+                for item in filter(None, items):
+                    self._call(*item)
             except Exception:
                 _log.exception("a call about a finding met an error of the agent's own")
+            is_open = None not in items
+
+    def _take_waiting(self) -> list[_Item | None]:
+        return [self._waiting.get() for _ in range(self._waiting.qsize())]
+
+    def _note_suspects(self, items: list[_Item | None]) -> bool:
+        proofs = [item for item in items if item and weight(item[1]) == "proof" and signature(item[1])]
+        for source, finding in proofs:
+            note_suspect(self._run_folder(source.run), finding)
+        return bool(proofs)
 
     def _call(self, source: Source, finding: Finding) -> None:
         if time.monotonic() - self._period_s >= PERIOD_S:
             self._period_s, self._calls = time.monotonic(), Counter()
-        faulty = finding.hosts if weight(finding) == "proof" else []
+        folder = self._run_folder(source.run)
+        faulty = (
+            finding.hosts if weight(finding) == "proof" and not has_other_suspects(folder, finding) else []
+        )
         sort = (source.run, finding.kind, finding.severity, *faulty)
         if self._calls[sort] >= MAX_CALLS:
             self._left_out[source.run] += 1
             _log.warning("hooks get no more %s findings for a while; the run folder has all", finding.kind)
-        elif claim(self._run_folder(source.run), source, finding):
+        elif claim(folder, source, finding, faulty):
             self._calls[sort] += 1
             body = _body(source, finding, faulty, self._left_out.pop(source.run, 0))
             for outbox in self._outboxes:

@@ -14,6 +14,8 @@ from rankwatch_agent.preflight.speed import Reference, references
 
 T = TypeVar("T")
 
+# Beside the run folders.
+HISTORY_FOLDER = ".preflight"
 KEPT_REPORTS = 50
 # Fewer say too little about how far one run differs from the next.
 _RUNS_TO_JUDGE_BY = 3
@@ -28,7 +30,7 @@ class _Stored(msgspec.Struct):
 class History:
     def __init__(self, folder: Path, node: str) -> None:
         self.path = folder / f"{quote(node, safe='')}.json"
-        self._reports = _read(self.path, _Stored, "health history").reports if self.path.exists() else []
+        self._reports = read_history(self.path) if self.path.exists() else []
 
     def reference(self, check: Check) -> Reference | None:
         earlier = (
@@ -39,6 +41,11 @@ class History:
     def add(self, report: Report) -> None:
         self._reports = [*self._reports, report][-KEPT_REPORTS:]
         replace_file(self.path, msgspec.json.encode(_Stored(FORMAT_VERSION, self._reports)))
+
+
+def read_history(path: Path) -> list[Report]:
+    """One node's reports, the oldest first."""
+    return _read(path, _Stored, "health history").reports
 
 
 def read_baseline(path: Path) -> dict[str, Reference]:

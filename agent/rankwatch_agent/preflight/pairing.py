@@ -11,8 +11,15 @@ from rankwatch_agent.preflight.speed import Reference, judged, references
 
 ALL_REDUCE = "all-reduce between nodes"
 MAX_ROUNDS = 6
+_NO_WITNESS = "no good partner was left to tell which side is at fault"
+_EITHER_SIDE = "so suspect both or their link"
 
 Pair = tuple[int, int]
+
+
+def blames_either_side(check: Check) -> bool:
+    """By its words, which are all that a stored history has of it."""
+    return check.name == ALL_REDUCE and (_NO_WITNESS in check.detail or _EITHER_SIDE in check.detail)
 
 
 class Pairing:
@@ -75,12 +82,12 @@ class Pairing:
         if not self._cleared(node):
             partners = " and ".join(dict.fromkeys(self._names[partner] for partner, _ in failed))
             sure = any(self._cleared(partner) for partner, _ in failed)
-            doubt = "" if sure else "; no good partner was left to tell which side is at fault"
+            doubt = "" if sure else f"; {_NO_WITNESS}"
             return replace(failed[-1][1], detail=f"with {partners}: {failed[-1][1].detail}{doubt}")
         for partner, check in failed:
             # A slow turn that does not repeat is noise. A wrong sum or a broken link never is.
             if check.fault != "slow" and self._cleared(partner):
-                detail = f"only with {self._names[partner]}, so suspect both or their link: {check.detail}"
+                detail = f"only with {self._names[partner]}, {_EITHER_SIDE}: {check.detail}"
                 return replace(check, detail=detail)
         partner, check = next((partner, check) for partner, check in met if check.status == "pass")
         return replace(check, detail=f"with {self._names[partner]}: {check.detail}")

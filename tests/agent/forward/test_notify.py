@@ -61,6 +61,17 @@ def test_nodes_that_judge_one_incident_apart_call_once_but_two_faulty_nodes_twic
     ]
 
 
+def test_the_same_flip_on_two_nodes_is_the_jobs_doing_and_drains_neither(start, keep):
+    receiver = keep(Receiver())
+    notifiers = {source: start(webhook=receiver.url) for source in (NODE_0, NODE_1)}
+    for rank, (source, notifier) in enumerate(notifiers.items()):
+        notifier.announce(source, finding(ranks=[rank], hosts=[source.node], tensor="w"))
+    for notifier in notifiers.values():
+        notifier.close()
+
+    assert [body["faulty_hosts"] for body in receiver.taken] == [[]]
+
+
 def test_a_call_that_an_agent_could_not_make_is_made_once_by_the_next(start, keep):
     receiver = keep(Receiver(503))
     first = start(webhook=receiver.url, drain_seconds=0.01)

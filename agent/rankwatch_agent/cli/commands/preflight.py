@@ -46,7 +46,7 @@ def command(
 
     from rankwatch_agent.preflight.cluster import find_placement
     from rankwatch_agent.preflight.export import canaries, export, preflight_destinations
-    from rankwatch_agent.preflight.history import read_baseline
+    from rankwatch_agent.preflight.history import HISTORY_FOLDER, read_baseline
     from rankwatch_agent.preflight.procedure import Options, run_preflight
     from rankwatch_agent.preflight.results import Report
     from rankwatch_agent.preflight.table import render, verdict_line
@@ -63,7 +63,7 @@ def command(
         stress_s=seconds,
         timeout_s=timeout or seconds + _SPARE_S,
         cpu_only=cpu,
-        history_dir=history or Path(settings[DIR]).expanduser() / ".preflight",
+        history_dir=history or Path(settings[DIR]).expanduser() / HISTORY_FOLDER,
         baseline=read_baseline(baseline) if baseline else {},
     )
     # A wrong path or address should not come to light only after the tests.

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
+from rankwatch.checkpoint.by_run import has_record, latest_by_run
 from rankwatch.checkpoint.comparison import Comparison, compare_targets
 from rankwatch.checkpoint.examination import Examination, Options
 from rankwatch.checkpoint.newest import Latest, find_latest
@@ -77,14 +79,28 @@ def latest(
     *,
     quick: bool = False,
     reject: Callable[[str], str | None] | None = None,
+    run: _Path | None = None,
     progress: _Progress = None,
 ) -> Latest:
-    """The newest checkpoint in `parent`, in order of step, that passes `verify` and can be resumed.
+    """The newest checkpoint in `parent` that passes `verify` and can be resumed.
 
-    `reject(path)` may return a reason to pass over a checkpoint that is intact.
+    `reject(path)` may return a reason to pass over a checkpoint that is intact. With `run`, a run folder or
+    the parent of some, the saves that may hold its critical faults are passed over. It is made for the top
+    of a training script, so neither folder needs to exist yet.
     """
+    if run is not None and reject is not None:
+        raise CheckpointError("give either `run` or `reject`, not both")
     with _as_checkpoint_error():
-        return find_latest(folder_at(parent), Options(quick=quick, progress=progress), reject)
+        folder, options = folder_at(parent), Options(quick=quick, progress=progress)
+        if run is None:
+            return find_latest(folder, options, reject)
+        if folder.entry("") is None:
+            return Latest(None, warnings=[f"{folder.path} does not exist yet"])
+        if has_record(run := Path(run).expanduser()):
+            return latest_by_run(folder.path, run, quick)
+        found = find_latest(folder, options)
+        unchecked = [f"{run} holds no run, so only the files were checked"] if found.path else []
+        return dataclasses.replace(found, warnings=[*found.warnings, *unchecked])
 
 
 def compare(a: _Path, b: _Path, *, tolerance: float = 0.0, progress: _Progress = None) -> Comparison:

@@ -1,7 +1,5 @@
 """Compares two checkpoints tensor by tensor, a block at a time."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -10,23 +8,17 @@ import numpy as np
 
 from rankwatch.checkpoint.distance import Distance
 from rankwatch.checkpoint.examination import Examination, Options
-from rankwatch.checkpoint.layouts import layout_of, megatron
+from rankwatch.checkpoint.layouts import megatron
 from rankwatch.checkpoint.layouts.megatron_merge import EMBEDDING, OUTPUT_LAYER, current_name
-from rankwatch.checkpoint.names import COMPANION, LOGS
+from rankwatch.checkpoint.other_values import Leaf, Value
+from rankwatch.checkpoint.pairing import add_other_files, aligned, contents_of, files_of
 from rankwatch.checkpoint.reading import TensorReader
-from rankwatch.checkpoint.report import CheckpointError, Damage, PastLimit, Problem, counted
+from rankwatch.checkpoint.report import CheckpointError, Damage, PastLimit, Problem
 from rankwatch.checkpoint.scan import Progress
 from rankwatch.checkpoint.storage import Target
 from rankwatch.checkpoint.survey import Survey
-from rankwatch.checkpoint.tensors import Extent, Piece, Tensor
+from rankwatch.checkpoint.tensors import Tensor
 from rankwatch.schema.findings import strict_json
-
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.|^(module\.)+")
-# The keys under which training code keeps a model. Any other leading key is taken for a part of the model.
-_HOLDS_A_MODEL = re.compile(
-    r"\w*(model|state_dict|state|net(work)?|module|weights|params)\w*|app|sd|transformer|default"
-)
-_PREFIX_DEPTH = 3
 
 
 @dataclass(frozen=True)
@@ -81,13 +73,17 @@ class Comparison:
 
 def compare_targets(first: Target, second: Target, tolerance: float, progress: Progress | None) -> Comparison:
     surveys = [_surveyed(first), _surveyed(second)]
-    sides = [_tensors_of(survey) for survey in surveys]
-    if not any(sides):
-        sides = [_files_of(survey) for survey in surveys]
+    sides, covered = zip(*map(contents_of, surveys), strict=True)
     notes: list[str] = []
+    if not any(sides):
+        sides, covered = tuple(map(files_of, surveys)), tuple(set(survey.entries) for survey in surveys)
     if megatron.FORMAT in (surveys[0].format, surveys[1].format):
-        sides = [{current_name(name): tensor for name, tensor in side.items()} for side in sides]
-    a, b = _aligned(sides, [first.path, second.path], notes)
+        sides = tuple({current_name(name): tensor for name, tensor in side.items()} for side in sides)
+    left, right = aligned(list(sides), [first.path, second.path], notes)
+    add_other_files(surveys, covered, (left, right), notes)
+    a, b = ({name: one for name, one in side.items() if isinstance(one, Tensor)} for side in (left, right))
+    # A name that is a plain value on either side.
+    plain = [name for name in left | right if Value in (type(left.get(name)), type(right.get(name)))]
 
     with surveys[0].reader() as reader_a, surveys[1].reader() as reader_b:
         problems = [*_unequal_copies(a, reader_a, first), *_unequal_copies(b, reader_b, second)]
@@ -100,7 +96,15 @@ def compare_targets(first: Target, second: Target, tolerance: float, progress: P
             done += one.count
             if progress:
                 progress(done, total)
-    only_a, only_b = [name for name in a if name not in b], [name for name in b if name not in a]
+    rows += [
+        _value_difference(name, left[name], right[name], notes)
+        for name in plain
+        if name in left and name in right and left[name] != right[name]
+    ]
+    only_a, only_b = (
+        [name for name in side if name not in other and (name in tensors or isinstance(side[name], Value))]
+        for side, tensors, other in ((left, a, right), (right, b, left))
+    )
     return Comparison(first.path, second.path, tolerance, rows, only_a, only_b, problems, notes)
 
 
@@ -116,79 +120,18 @@ def _surveyed(target: Target) -> Survey:
     return examination.survey
 
 
-def _tensors_of(survey: Survey) -> dict[str, Tensor]:
-    """The weights of the outermost layout that has any, or else the tensors of all files."""
-    found: dict[str, dict[str, Tensor]] = {}
-    for directory in survey.directories() if survey.target.file is None else ():
-        inside_another = any(not path or directory.path.startswith(path + "/") for path in found)
-        if not inside_another and (layout := layout_of(directory)) and (tensors := layout.tensors(directory)):
-            found[directory.path] = tensors
-    if not found:
-        files = {name: contents.tensors for name, contents in survey.contents.items() if contents.tensors}
-        found = {name: tensors for name, tensors in files.items() if not COMPANION.search(name)} or files
-    counts = Counter(name for tensors in found.values() for name in tensors)
-    is_ambiguous = any(count > 1 for count in counts.values())
-    return {
-        f"{path}:{name}" if is_ambiguous else name: tensor
-        for path, tensors in found.items()
-        for name, tensor in tensors.items()
-    }
-
-
-def _files_of(survey: Survey) -> dict[str, Tensor]:
-    """Of a format that we do not read: each file as a tensor of bytes."""
-    return {
-        "(the file)" if survey.target.file else name: Tensor(
-            "uint8",
-            (entry.size_bytes,),
-            [Piece.dense(Extent(name, 0, entry.size_bytes, name), (entry.size_bytes,))],
-        )
-        for name, entry in survey.entries.items()
-        if not LOGS.search(name)
-    }
-
-
-def _aligned(sides: list[dict[str, Tensor]], paths: list[str], notes: list[str]) -> list[dict[str, Tensor]]:
-    """One side may keep its weights under a key such as "model", beside the optimizer's state."""
-    sides = [_unwrapped(side) for side in sides]
-    views = [_by_prefix(side) for side in sides]
-    # Which prefixes lead to the same names, counted without trying every pair of them.
-    matches = Counter(
-        (one, other) for name, ones in views[0].items() for one in ones for other in views[1].get(name, ())
-    )
-    whole = matches["", ""]
-    best = max(matches, key=lambda pair: (matches[pair], -len(pair[0] + pair[1])), default=("", ""))
-    if whole * 2 > matches[best] or best[0] == best[1]:
-        return sides
-    for at, prefix in enumerate(best):
-        kept = {
-            name.removeprefix(prefix): tensor for name, tensor in sides[at].items() if name.startswith(prefix)
-        }
-        if prefix:
-            outside = len(sides[at]) - len(kept)
-            left_out = f", and {counted(outside, 'tensor')} outside it left out" if outside else ""
-            notes.append(f"{paths[at]}: the tensors under {prefix[:-1]!r} are compared{left_out}")
-        sides[at] = kept
-    return sides
-
-
-def _unwrapped(side: dict[str, Tensor]) -> dict[str, Tensor]:
-    plain = {_WRAPPERS.sub("", name): tensor for name, tensor in side.items()}
-    return plain if len(plain) == len(side) else side
-
-
-def _by_prefix(side: dict[str, Tensor]) -> dict[str, list[str]]:
-    """Each name with up to a few leading keys taken off -> those prefixes."""
-    prefixes: dict[str, list[str]] = {}
-    for name in side:
-        parts = name.split(".")
-        for depth in range(min(_PREFIX_DEPTH + 1, len(parts))):
-            if depth and not _HOLDS_A_MODEL.fullmatch(parts[depth - 1]):
-                break
-            prefixes.setdefault(".".join(parts[depth:]), []).append(
-                "".join(f"{part}." for part in parts[:depth])
-            )
-    return prefixes
+def _value_difference(name: str, one: Leaf, other: Leaf, notes: list[str]) -> Difference:
+    shapes = tuple(leaf.shape if isinstance(leaf, Tensor) else () for leaf in (one, other))
+    kinds = tuple(leaf.dtype if isinstance(leaf, Tensor) else leaf.kind for leaf in (one, other))
+    row = Difference(name, False, 1, (shapes[0], shapes[1]), (kinds[0], kinds[1]))
+    if not isinstance(one, Value) or not isinstance(other, Value):
+        return row
+    if one.shown != other.shown:
+        notes.append(f"{name} is {one.shown} in A and {other.shown} in B")
+    if one.number is None or other.number is None:
+        return row
+    gap = float(abs(one.number - other.number))
+    return replace(row, l2=gap, max_abs_diff=gap, differing_elements=int(gap > 0))
 
 
 def _unequal_copies(side: dict[str, Tensor], reader: TensorReader, target: Target) -> Iterator[Problem]:

@@ -21,7 +21,16 @@ from rankwatch.checkpoint.manifest import (
     write_seal,
 )
 from rankwatch.checkpoint.manifest_checks import check_digests, check_sizes, name_changed_tensors
-from rankwatch.checkpoint.names import COMPANION, LOGS, TEMPORARY, TRAINING_STATE_FILE, named_step, owner_of
+from rankwatch.checkpoint.names import (
+    CLUTTER,
+    COMPANION,
+    LOGS,
+    NOTES,
+    TEMPORARY,
+    TRAINING_STATE_FILE,
+    named_step,
+    owner_of,
+)
 from rankwatch.checkpoint.report import (
     Checked,
     CheckpointError,
@@ -30,6 +39,7 @@ from rankwatch.checkpoint.report import (
     Problem,
     Report,
     Verdict,
+    some,
 )
 from rankwatch.checkpoint.scan import Progress, Scans, Wanted, scan
 from rankwatch.checkpoint.storage import Target
@@ -37,6 +47,7 @@ from rankwatch.checkpoint.survey import Survey
 from rankwatch.checkpoint.values import judge_decoded, judge_extents
 from rankwatch.checkpoint.writers import unfinished_writes
 
+NO_WEIGHTS = "it holds no weights"
 _MAX_LISTED = 1000
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num")
 # The first that any fault has is the verdict.
@@ -65,6 +76,9 @@ class Examination:
         self.scans = Scans()
         self._listing = target.files(seal_names)
         entries = {name: entry for name, entry in self._listing.items() if not SEAL_FILE.fullmatch(name)}
+        self._clutter = [name for name in entries if name != target.file and CLUTTER.search(name)]
+        for name in self._clutter:
+            del entries[name]
         self.survey = Survey(target, entries, thorough=not options.quick, selects=options.selects)
         self._expected: dict[str, Expected] = {}
         self._read: set[str] = set()
@@ -128,6 +142,15 @@ class Examination:
         elif not options.ignores_seal:
             seals = {name: entry for name, entry in self._listing.items() if SEAL_FILE.fullmatch(name)}
             self._expected = read_seals(survey, seals, replacing=options.algorithm is not None)
+        if self._expected and self._clutter:
+            message = f"left by a file manager or an editor, and not checked: {some(self._clutter)}"
+            survey.warnings.append(Problem(None, None, message))
+        # An earlier release sealed such files too.
+        self._expected = {
+            name: one
+            for name, one in self._expected.items()
+            if name in survey.entries or not CLUTTER.search(name)
+        }
         resized = check_sizes(survey, self._expected)
         if options.expects_weights and not survey.faults and not self._has_weights():
             survey.faults.append(
@@ -136,7 +159,7 @@ class Examination:
                     Problem(
                         survey.target.file,
                         None,
-                        "it holds no weights" if survey.entries else "the folder is empty",
+                        NO_WEIGHTS if survey.entries else "the folder is empty",
                     ),
                 )
             )
@@ -163,7 +186,7 @@ class Examination:
         for name, contents in survey.contents.items():
             base = posixpath.basename(name)
             if name != survey.target.file and (
-                COMPANION.search(base) or TEMPORARY.search(base) or LOGS.search(name)
+                NOTES.search(base) or COMPANION.search(base) or TEMPORARY.search(base) or LOGS.search(name)
             ):
                 continue
             is_unknown = contents.format == OPAQUE and base != ".metadata" and survey.entries[name].size_bytes
@@ -257,7 +280,9 @@ class Examination:
                 contents.tensors
                 or contents.has_unlisted
                 or (
-                    contents.format == OPAQUE and survey.format in (OPAQUE, "orbax") and not LOGS.search(name)
+                    contents.format == OPAQUE
+                    and survey.format in (OPAQUE, "orbax")
+                    and not (LOGS.search(name) or NOTES.search(name))
                 )
             )
         ]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from rankwatch.checkpoint.manifest import Expected
-from rankwatch.checkpoint.names import LOGS
+from rankwatch.checkpoint.names import LOGS, NOTES
 from rankwatch.checkpoint.report import Fault, Problem, counted, some
 from rankwatch.checkpoint.scan import Scans, Wanted, scan
 from rankwatch.checkpoint.survey import Survey
@@ -42,13 +42,24 @@ def check_sizes(survey: Survey, manifest: Mapping[str, Expected]) -> set[str]:
                     f"{gap} more than the manifest lists",
                 ),
             )
-        if name not in reported:
+        if _is_a_note(survey, name):
+            _warn_of_note(survey, name, "changed" if entry else "been removed")
+        elif name not in reported:
             survey.faults.append(replace(fault, by_manifest=True))
     if manifest and (
         extra := [name for name in survey.entries if name not in manifest and not LOGS.search(name)]
     ):
         survey.warnings.append(Problem(extra[0], None, f"stray: the manifest does not list {some(extra)}"))
     return resized
+
+
+def _is_a_note(survey: Survey, name: str) -> bool:
+    return name != survey.target.file and bool(NOTES.search(name))
+
+
+def _warn_of_note(survey: Survey, name: str, what: str) -> None:
+    message = f"it has {what} since the manifest was written; it is no part of the weights"
+    survey.warnings.append(Problem(name, None, message))
 
 
 def check_digests(
@@ -67,6 +78,9 @@ def check_digests(
 
 
 def name_changed_tensors(survey: Survey, name: str, expected: Expected, scans: Scans) -> None:
+    if _is_a_note(survey, name):
+        _warn_of_note(survey, name, "changed")
+        return
     crcs = expected.sealed.tensor_crc32
     tensors: list[str | None] = [
         extent.label

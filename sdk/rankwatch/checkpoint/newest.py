@@ -1,21 +1,17 @@
 """Finds the newest checkpoint in a folder that can be resumed."""
 
-import os
-import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rankwatch.checkpoint.examination import Examination, Options
-from rankwatch.checkpoint.formats.contents import OPAQUE
-from rankwatch.checkpoint.names import COMPANION, TEMPORARY, any_number, named_step
-from rankwatch.checkpoint.report import CheckpointError, Report
-from rankwatch.checkpoint.storage import Entry, Folder, Target
+from rankwatch.checkpoint.candidates import Candidate, find_candidates
+from rankwatch.checkpoint.examination import NO_WEIGHTS, Examination, Options
+from rankwatch.checkpoint.names import TEMPORARY
+from rankwatch.checkpoint.positions import doubt
+from rankwatch.checkpoint.report import CheckpointError, Report, some
+from rankwatch.checkpoint.siblings import Siblings
+from rankwatch.checkpoint.storage import Folder
 from rankwatch.checkpoint.trackers import read_tracker
-
-_SAVED_FILE = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|tar|keras|h5|npz|nemo)")
-_PART_OF_A_SAVE = re.compile(r"(^(optim|rng|sched)|-\d{5}-of-\d{5})")
-_SAYS_NEWEST = re.compile(r"last|latest|final", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,34 +40,43 @@ def find_latest(
             f"{folder.path}: {'not a folder of checkpoints' if entry else 'no such folder'}"
         )
     children = folder.children()
-    passed_over, warnings = {}, []
+    saves, files = find_candidates(folder, children)
+    siblings = Siblings(saves, files)
+    passed_over: dict[str, str] = {}
+    warnings: list[str] = []
     chosen: Report | None = None
-    weights_only: Report | None = None
-    for target in _newest_first(folder, children):
-        name = target.file or target.folder.name
-        reason = "it has a temporary name" if TEMPORARY.search(name) else reject and reject(target.path)
+    # Sound, but with less than it takes to resume.
+    partial: list[Report] = []
+    for save in saves:
+        path = save.target.path
+        reason = "it has a temporary name" if TEMPORARY.search(save.name) else reject and reject(path)
         if not reason:
-            report = Examination(target, options).run()
-            if (
-                report.format == OPAQUE
-                and target.file is None
-                and named_step(name) is None
-                and "epoch" not in name
-            ):
-                continue
-            if report.can_resume:
+            parts = (Examination(one.target, options) for one in siblings.companions(save))
+            report = Examination(save.target, options).run()
+            reason = _fault(report) or next(filter(None, map(_fault_of_part, parts)), None)
+        if not reason:
+            shortfall = siblings.shortfall(save)
+            if report.can_resume and not (shortfall and shortfall.prevents_resume):
                 chosen = report
+                warnings += [f"{path}: {shortfall.message}"] if shortfall else []
                 break
-            if report.ok:
-                weights_only, reason = weights_only or report, "it holds weights only"
-            else:
-                reason = f"{report.verdict}: {report.problems[0]}"
-        passed_over[target.path] = reason
-    if chosen is None and weights_only:
-        chosen = weights_only
+            partial.append(report)
+            reason = shortfall.message if shortfall and report.can_resume else "it holds weights only"
+        passed_over[path] = reason
+    if chosen is None and partial:
+        chosen = partial[0]
+        warnings.append(
+            f"no checkpoint here has all its training state; {chosen.path}: {passed_over[chosen.path]}"
+        )
         paths = list(passed_over)
         passed_over = {path: passed_over[path] for path in paths[: paths.index(chosen.path)]}
-        warnings.append(f"no checkpoint here has its training state; {chosen.path} holds weights only")
+    elif partial:
+        warnings.append(
+            f"{partial[0].path} is newer and its files are sound, but {passed_over[partial[0].path]}."
+            " If it was saved so on purpose, name it yourself"
+        )
+    if chosen:
+        warnings += _doubts(saves[len(passed_over) :])
 
     tracker = read_tracker(folder, children)
     selected = folder.join(tracker.selects) if tracker and tracker.selects else None
@@ -86,38 +91,23 @@ def find_latest(
     return Latest(chosen.path, chosen.step, chosen.verdict, selected, passed_over, warnings)
 
 
-def _newest_first(folder: Folder, children: dict[str, Entry]) -> list[Target]:
-    """By step, since copies change times. Those without one come last, unless named and dated as the last."""
-    targets = {}
-    for name, entry in children.items():
-        is_alias = (
-            os.path.islink(folder.join(name))
-            and os.path.basename(os.path.realpath(folder.join(name))) in children
-        )
-        if name.startswith(".") or entry.broken_link or (is_alias and any_number(name) is None):
-            continue
-        if entry.is_folder:
-            targets[name] = Target(folder.below(name))
-        elif _SAVED_FILE.fullmatch(name) and not COMPANION.search(name) and not _PART_OF_A_SAVE.search(name):
-            targets[name] = Target(folder, name)
-    steps = {name: _step_of(name, target) for name, target in targets.items()}
-    newest_ns = max(
-        (children[name].modified_ns for name, step in steps.items() if step is not None), default=0
-    )
-
-    def order(name: str) -> tuple[float, int]:
-        step, modified_ns = steps[name], children[name].modified_ns
-        if step is None:
-            return float("inf") if _SAYS_NEWEST.search(name) and modified_ns >= newest_ns else -1, modified_ns
-        return step, modified_ns
-
-    return [targets[name] for name in sorted(targets, key=order, reverse=True)]
+def _fault(report: Report) -> str | None:
+    return None if report.ok else f"{report.verdict}: {report.problems[0]}"
 
 
-def _step_of(name: str, target: Target) -> int | None:
-    step = named_step(name)
-    if step is None and target.file:
-        examination = Examination(target, Options(quick=True))
-        examination.read_structure()
-        step = examination.step()
-    return any_number(name) if step is None else step
+def _fault_of_part(examination: Examination) -> str | None:
+    report = examination.run()
+    # A scheduler's file holds no tensors.
+    return None if [one.message for one in report.problems] == [NO_WEIGHTS] else _fault(report)
+
+
+def _doubts(saves: list[Candidate]) -> list[str]:
+    """Of the first one's being the newest."""
+    by_cause: dict[str, list[str]] = {}
+    for other in saves[1:]:
+        if not TEMPORARY.search(other.name) and (cause := doubt(saves[0].position, other.position)):
+            by_cause.setdefault(cause, []).append(other.name)
+    return [
+        f"{saves[0].name} is taken for the newest, but {some(names)} may be newer: {cause}"
+        for cause, names in by_cause.items()
+    ]

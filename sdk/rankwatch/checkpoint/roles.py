@@ -144,6 +144,20 @@ class Roles:
         return are_rates and (not fits_a_layer or "." not in _key(name, tensor))
 
 
+def has_layers(survey: Survey) -> bool:
+    return any(
+        _LAYER_KEY.search(name) and not _is_moment("", name, tensor) for _, name, tensor in _floating(survey)
+    )
+
+
+def has_optimizer(survey: Survey) -> bool:
+    """Also one without moments, such as plain SGD."""
+    keys = (key for contents in survey.contents.values() for key in contents.keys)
+    return any(
+        _OPTIMIZER.search(key) or key in ("opt", "param_groups") for key in (*keys, *survey.entries)
+    ) or any(_is_moment(*one) for one in _floating(survey))
+
+
 def _is_limit(tensor: Tensor, pattern: Pattern) -> bool:
     """A mask, or bounds that are open."""
     if pattern.nans:

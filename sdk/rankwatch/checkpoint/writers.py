@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 
-from rankwatch.checkpoint.names import LOGS
+from rankwatch.checkpoint.names import LOGS, NOTES
 from rankwatch.checkpoint.report import CheckpointError, Fault, Problem
 from rankwatch.checkpoint.sources import remote_errors
 from rankwatch.checkpoint.storage import RemoteFolder, Target
@@ -21,7 +21,8 @@ def unfinished_writes(target: Target) -> list[Fault]:
         Fault("in_progress", Problem(name, None, f"process {pid} has it open for writing"))
         for name, pid in dict(_open_for_writing(target)).items()
         # A shell may have sent the job's output to any text file.
-        if name == target.file or not (LOGS.search(name) or name.endswith((".txt", ".csv", ".jsonl")))
+        if name == target.file
+        or not (LOGS.search(name) or NOTES.search(name) or name.endswith((".txt", ".csv", ".jsonl")))
     ]
 
 

@@ -1,10 +1,13 @@
 """Comparing two checkpoints."""
 
+import argparse
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from rankwatch.checkpoint import CheckpointError, compare, reading
 from rig.checkpoint_samples import WRITERS, cut, weights, write
@@ -135,3 +138,46 @@ def test_a_truncated_checkpoint_cannot_be_compared(tmp_path):
     cut(path, -1)
     with pytest.raises(CheckpointError, match="incomplete"):
         compare(path, write("torch", tmp_path))
+
+
+@pytest.mark.parametrize("kind", ["torch", "legacy torch", "dcp"])
+def test_arrays_and_other_values_are_compared(tmp_path, kind):
+    def state(at):
+        values = {
+            "array": np.array([[1, 2], [3, 200 + at]], np.float32).T,
+            "number": np.float64(at),
+            "words": np.array(["a", str(at)]),
+            "step": at,
+            "blob": bytes([at]),
+            "args": argparse.Namespace(name=str(at)),
+        }
+        return {**weights(), **values, "same": np.arange(3)}
+
+    one, again, other = (
+        write(kind, tmp_path / name, state(at)) for name, at in zip("abc", (1, 1, 2), strict=True)
+    )
+    assert compare(one, again).identical
+    comparison = compare(one, other)
+    gaps = {row.name: row.max_abs_diff for row in comparison.tensors if not row.identical}
+    assert gaps == {"array": 1, "number": 1, "step": 1, "words": None, "blob": None, "args.name": None}
+    assert comparison.differs and "step is 1 in A and 2 in B" in comparison.notes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_tensor_s_scale_and_a_header_s_metadata_are_compared(tmp_path):
+    for at in (1, 2):
+        torch.save(
+            {"q": torch.quantize_per_tensor(torch.zeros(3), at, 0, torch.qint8)}, tmp_path / f"{at}.pt"
+        )
+        save_file(weights(), tmp_path / f"{at}.safetensors", {"step": str(at)})
+    for ending in ("pt", "safetensors"):
+        assert compare(tmp_path / f"1.{ending}", tmp_path / f"2.{ending}").differs
+
+
+def test_files_beside_the_weights_are_compared_or_named(tmp_path):
+    for at in (1, 2):
+        write("safetensors", tmp_path / str(at))
+        torch.save({"exp_avg": torch.full((2,), at)}, tmp_path / f"{at}/optimizer.pt")
+    assert compare(tmp_path / "1", tmp_path / "2").differs
+    (tmp_path / "2/optimizer.pt").unlink()
+    assert "not compared: optimizer.pt" in compare(tmp_path / "1", tmp_path / "2").notes[0]

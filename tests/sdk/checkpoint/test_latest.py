@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from rankwatch.checkpoint import CheckpointError, latest
+from rig import run_job
 from rig.checkpoint_samples import cut, flip, weights, write
+
+OPTIMIZER = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"lr": 0.1}]}
 
 
 @pytest.mark.parametrize(
@@ -18,6 +21,15 @@ from rig.checkpoint_samples import cut, flip, weights, write
         ["best.pt", "model_9.pt", "model_10.pt"],
         ["checkpoint-900/model.pt", "checkpoint-1000/model.pt"],
         ["9/model.pt", "10/model.pt"],
+        ["model_20241231_231059.pt", "model_20250101_011002.pt"],
+        ["2024-12-31T23-10/model.pt", "2025-01-01T01-10/model.pt"],
+        ["epoch_0_step_1000.pt", "epoch_1_step_500.pt"],
+        ["step_500k.pt", "step_1M.pt", "step_1.5M.pt"],
+        ["llama7b_900k.pt", "llama7b_2M.pt"],
+        ["net9.pt", "net10.pt"],
+        ["step_100.pt", "step_200.pkl"],
+        ["step_100.pt", "step_200"],
+        ["optimized_100.pt", "optimized_200.pt"],
     ],
     ids=str,
 )
@@ -61,3 +73,105 @@ def test_a_parent_that_is_no_folder_is_an_error(tmp_path):
     for path in (tmp_path / "absent", write("torch", tmp_path)):
         with pytest.raises(CheckpointError, match="folder"):
             latest(path)
+
+
+def save_all(folder, states):
+    """A minute apart, in the order given."""
+    for at, (name, state) in enumerate(states.items()):
+        (folder / name).parent.mkdir(exist_ok=True)
+        torch.save(state, folder / name)
+        os.utime(folder / name, (1000 + 60 * at,) * 2)
+    found = latest(folder)
+    return os.path.basename(found.path), found
+
+
+@pytest.mark.parametrize(
+    ("steps", "chosen", "words"),
+    [
+        ({"step_1.pt": None, "step_2.pt": None}, "step_2.pt", None),
+        ({"step_2.pt": None, "step_1.pt": None}, "step_2.pt", "written later"),
+        ({"step_1.pt": 900, "step_2.pt": 2}, "step_1.pt", "its name"),
+        ({"m_20240101.pt": 900, "m_20250101.pt": 2}, "m_20250101.pt", "its content"),
+        ({"m_12-31-2024.pt": None, "m_01-01-2025.pt": None}, "m_01-01-2025.pt", "its name"),
+        ({"epoch_0_step_9.pt": None, "epoch_1_step_5.pt": None}, "epoch_1_step_5.pt", None),
+    ],
+)
+def test_content_names_and_times_that_disagree_are_said_to(tmp_path, steps, chosen, words):
+    name, found = save_all(
+        tmp_path, {name: {"m": weights(), "global_step": at} for name, at in steps.items()}
+    )
+    assert name == chosen
+    assert [words in warning for warning in found.warnings] == ([True] if words else [])
+
+
+@pytest.mark.parametrize("form", ["step_{step}/{part}.pt", "{part}_{step}.pt"])
+@pytest.mark.parametrize("lost", ["optimizer", "scheduler"])
+def test_a_save_that_lacks_what_the_earlier_ones_have_is_passed_over(tmp_path, form, lost):
+    parts = {"model": weights(), "optimizer": OPTIMIZER, "scheduler": {"last_epoch": 3}}
+    states = {form.format(step=step, part=part): parts[part] for step in (100, 200) for part in parts}
+    name, found = save_all(tmp_path, states)
+    assert name in ("step_200", "model_200.pt") and not found.warnings
+    file = tmp_path / form.format(step=200, part=lost)
+    cut(file, 100)
+    assert latest(tmp_path).path.endswith(name.replace("200", "100"))
+    file.unlink()
+    found = latest(tmp_path)
+    assert found.path.endswith(name.replace("200", "100")) and lost in found.warnings[0]
+
+
+def test_a_missing_rank_s_file_is_seen(tmp_path):
+    names = ["step_10_rank0.pt", "step_10_rank1.pt", "step_20_rank0.pt"]
+    name, found = save_all(tmp_path, dict.fromkeys(names, weights()))
+    assert name == names[0] and "rank1" in found.warnings[0]
+
+
+def test_a_missing_second_model_is_seen(tmp_path):
+    names = ["D_1.pt", "G_1.pt", "D_2.pt", "G_2.pt", "G_3.pt"]
+    name, found = save_all(tmp_path, dict.fromkeys(names, weights()))
+    assert name in names[2:4] and "lacks D_2.pt" in found.warnings[0]
+
+
+def test_a_final_export_and_a_new_layout_are_pointed_out(tmp_path):
+    whole = {"step_10/model.pt": weights(), "step_10/optimizer.pt": OPTIMIZER}
+    name, found = save_all(tmp_path, {**whole, "final/model.pt": weights()})
+    assert name == "step_10" and "final is newer" in found.warnings[0]
+    name, found = save_all(tmp_path, {"step_20/all.pt": {"model": weights(), "optimizer": OPTIMIZER}})
+    assert name == "step_20" and any("layout seems to have changed" in line for line in found.warnings)
+
+
+def test_other_data_is_neither_chosen_nor_read(tmp_path):
+    save_all(tmp_path, {"model_5.pt": weights(), "preds_9.pt": {"x": torch.ones(9, 9)}})
+    with open(tmp_path / "train_900.bin", "wb") as file:
+        file.truncate(1 << 36)
+    (tmp_path / "._model_7.pt").write_bytes(b"\0\5\x16\7")
+    found = latest(tmp_path)
+    assert (found.path, found.passed_over, found.warnings) == (str(tmp_path / "model_5.pt"), {}, [])
+
+
+def test_with_a_run_a_first_start_is_no_error(tmp_path):
+    saves, runs = tmp_path / "saves", tmp_path / "runs"
+    assert latest(saves, run=runs).path is None
+    path = write("torch", saves)
+    found = latest(saves, run=runs)
+    assert found.path == str(path) and "holds no run" in found.warnings[0]
+
+
+def test_a_run_vetoes_a_save_whose_files_are_sound(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import os, torch\n"
+        "from rankwatch.checkpoint import latest\n"
+        "model = torch.nn.Linear(4, 4)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n"
+        "sound = {name: value.clone() for name, value in model.state_dict().items()}\n"
+        "for step in range(1, 9):\n"
+        "    (model(torch.ones(4)).sum() * (torch.nan if step == 6 else 1)).backward()\n"
+        "    optimizer.step()\n"
+        "    if step in (2, 8):\n"
+        f"        torch.save(sound, f'{tmp_path}/step_{{step}}.pt')\n"
+        f"print('while live', latest('{tmp_path}', run=os.environ['RANKWATCH_DIR']).step)\n"
+    )
+    job = run_job(tmp_path, script)
+    assert latest(tmp_path).step == 8 and "while live 2" in job.stdout()
+    found = latest(tmp_path, run=job.runs)
+    assert (found.step, list(found.passed_over)) == (2, [str(tmp_path / "step_8.pt")])

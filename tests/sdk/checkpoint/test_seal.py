@@ -189,3 +189,25 @@ def test_a_file_that_is_no_manifest_is_an_error(tmp_path, text):
     (tmp_path / "manifest.json").write_text(text)
     with pytest.raises(CheckpointError, match=r"manifest\.json"):
         verify(write("sharded", tmp_path), manifest=tmp_path / "manifest.json")
+
+
+@pytest.mark.parametrize("notes", ["longer notes", "NOTES", None])
+def test_leftovers_and_edited_notes_are_named_and_spoil_nothing(tmp_path, notes):
+    write("torch", tmp_path)
+    readme = tmp_path / "README.md"
+    readme.write_text("notes")
+    assert seal(tmp_path).ok
+    readme.write_text(notes) if notes else readme.unlink()
+    for name in ("._model.pt", ".DS_Store", "README.md~"):
+        (tmp_path / name).write_bytes(b"\0\5\x16\7" + bytes(100))
+    report = verify(tmp_path)
+    assert report.verdict == "valid"
+    assert ["._model.pt" in report.warnings[0].message, report.warnings[1].file] == [True, "README.md"]
+
+
+def test_a_leftover_that_a_manifest_lists_may_change(tmp_path):
+    folder = write("sharded", tmp_path)
+    (folder / ".DS_Store").write_bytes(b"one")
+    (tmp_path / "manifest.json").write_text(denpex_manifest(folder))
+    (folder / ".DS_Store").write_bytes(b"other")
+    assert verify(folder, manifest=tmp_path / "manifest.json").verdict == "valid"

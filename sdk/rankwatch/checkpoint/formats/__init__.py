@@ -48,6 +48,15 @@ def read_headers(source: Source, file: str) -> FileContents:
     return contents
 
 
+def starts_as_tensors(head: bytes) -> bool:
+    is_torch = head.startswith(archive.SIGNATURE) and b"data.pkl" in head
+    return is_torch or torch_save.LEGACY_MAGIC in head[:32] or safetensors.looks_like(head)
+
+
+def starts_as_pickle(head: bytes) -> bool:
+    return bool(_PICKLE.match(head))
+
+
 def _accept_other_format(source: Source, file: str, head: bytes) -> None:
     """Raises the damage, for a file that is named as weights and starts like none."""
     if not head:

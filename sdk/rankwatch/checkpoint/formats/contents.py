@@ -19,6 +19,8 @@ class FileContents:
     # Plain values near the top of a saved state, such as "args.tensor_model_parallel_size".
     scalars: dict[str, Scalar] = field(default_factory=dict)
     keys: frozenset[str] = frozenset()
+    # In a shard: the offset and size of each value that is no tensor, by its name.
+    pickles: dict[str, tuple[int, int]] = field(default_factory=dict)
     # It may hold weights that `tensors` does not list.
     has_unlisted: bool = False
     # The format's own checksums cover all its records.

@@ -77,6 +77,13 @@ def read(source: Source, file: str) -> FileContents:
     return contents
 
 
+def metadata(source: Source) -> dict[str, object]:
+    """Of a file that has been read. `format` only names the library that wrote it."""
+    header_bytes = int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
+    found = msgspec.json.decode(source.read(_LENGTH_BYTES, header_bytes)).get("__metadata__")
+    return {key: text for key, text in found.items() if key != "format"} if isinstance(found, dict) else {}
+
+
 def _tensor(file: str, name: str, raw: msgspec.Raw, data_start: int, contents: FileContents) -> Tensor:
     try:
         declared = msgspec.json.decode(raw, type=_Declared)

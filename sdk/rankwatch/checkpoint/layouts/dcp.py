@@ -220,6 +220,8 @@ def _read_shard(directory: Directory, file: str, items: list[_Item], wholes: dic
 
 
 def _read_item(source: Source, path: str, item: _Item, contents: FileContents, whole: Tensor | None) -> None:
+    if whole is None:
+        contents.pickles[item.name] = item.offset, item.size_bytes
     if source.read(item.offset, len(archive.SIGNATURE)) != archive.SIGNATURE:
         if item.shape is not None:
             raise Damage("corrupt", "it does not start as a torch.save archive")

@@ -85,7 +85,9 @@ def add_other_files(
             leaves = other_values(survey, file) | survey.contents[file].tensors
             side.update({f"{file}:{name}": leaf for name, leaf in leaves.items()})
         left_out = [name for name in rest if name not in shared and not name.endswith(".metadata")]
-        for name in [name for name in side if "(metadata)." in name and not all(name in one for one in sides)]:
+        for name in [
+            name for name in side if "(metadata)." in name and not all(name in one for one in sides)
+        ]:
             del side[name]
             left_out.append(name)
         if survey.format in ("megatron", "deepspeed"):

@@ -15,8 +15,8 @@ from rankwatch.schema.discovery import module_names
 from rankwatch.settings.core import AGENT, DIR, GATEWAY, TOKEN
 from rankwatch.settings.load import Settings, load_settings
 from rankwatch.settings.setting import declared
-from rankwatch_agent.forward.destinations import configured_destinations
-from rankwatch_agent.forward.lane import transport_for
+from rankwatch_agent.forward.destinations import configured_destinations, warnings_about
+from rankwatch_agent.forward.transports import transport_for
 
 _TRIAL_TIMEOUT_S = 180
 _ANSWER_TIMEOUT_S = 5.0
@@ -120,6 +120,6 @@ def _backend(settings: Settings) -> Check:
     problems += dict.fromkeys(f"{to.name}: {outcome}" for to, outcome in outcomes if outcome.kind != "taken")
     if problems:
         return Check("backend", "problem", "; ".join(problems))
-    return Check(
-        "backend", "ok", "; ".join(dict.fromkeys(f"{to.name} answers ({to.protocol})" for to in destinations))
-    )
+    warnings = warnings_about(destinations)
+    answers = dict.fromkeys(f"{to.name} answers ({to.protocol})" for to in destinations)
+    return Check("backend", "note" if warnings else "ok", "; ".join([*answers, *warnings]))

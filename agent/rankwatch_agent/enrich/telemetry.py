@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rankwatch.export import otlp
-from rankwatch.identity.rank import configured_resource
+from rankwatch.identity.resource import configured_resource
 from rankwatch.schema.agent import ATTEMPT_ENDED, ATTEMPT_STARTED, OMITTED_SERIES, Signal
 from rankwatch.schema.findings import FINDINGS, KINDS, Finding
 from rankwatch.schema.records import Attribute, Event, RankInfo, Reading, Record, Source, Span

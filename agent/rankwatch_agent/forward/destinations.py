@@ -4,10 +4,12 @@ import base64
 import os
 import re
 import ssl
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
+
+from opentelemetry.exporter.otlp.proto.http import Compression
 
 from rankwatch.schema.agent import SIGNALS, Signal
 from rankwatch.settings.agent import DESTINATIONS
@@ -19,6 +21,9 @@ _PROTOCOLS = ("grpc", "http/protobuf", "http/json")
 _FILES = ("certificate", "client_certificate", "client_key")
 _OPTIONS = ("endpoint", "protocol", "headers", "compression", "timeout", "insecure", *_FILES)
 _GRPC_PORT = 4317
+_TIMEOUT_S = 10.0
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -26,15 +31,22 @@ class Destination:
     """One signal's way to one backend."""
 
     signal: Signal
-    # The whole URL for HTTP; scheme, host and port for gRPC. It holds no user name or password.
+    # The whole URL for HTTP; scheme, host and port, or "unix:PATH", for gRPC. It holds no password.
     url: str = field(repr=False)
     protocol: str = "http/protobuf"
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     gzip: bool = False
-    timeout_s: float = 10.0
+    timeout_s: float = _TIMEOUT_S
     certificate: str | None = None
     client_certificate: str | None = None
     client_key: str | None = None
+    deflate: bool = False
+    # As written, where gRPC's own resolvers have to read it.
+    grpc_target: str | None = None
+    # Where to go if it turns out to speak only HTTP: a distro sets the protocol to gRPC unasked.
+    http_url: str | None = field(default=None, repr=False)
+    # About options that were passed over.
+    warnings: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -74,6 +86,10 @@ def configured_destinations(
     )
 
 
+def warnings_about(destinations: Iterable[Destination]) -> list[str]:
+    return list(dict.fromkeys(warning for destination in destinations for warning in destination.warnings))
+
+
 def checked_destinations(settings: Settings) -> list[Destination]:
     """On the command line one that cannot be used is refused."""
     destinations, problems = configured_destinations(settings)
@@ -94,7 +110,25 @@ def _from_variables(signal: Signal, environ: Mapping[str, str]) -> list[Destinat
         or environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower() == "none"
     ):
         return []
-    return [_destination(signal, options, is_base="endpoint" not in own)]
+    warnings = []
+    # OpenTelemetry's rule for its variables. A mistake in our own file is refused.
+    for option, parse in _PARSERS.items():
+        try:
+            _option(options, option, parse, None)
+        except ValueError as error:
+            variable = f"OTEL_EXPORTER_OTLP_{f'{signal}_' * (option in own)}{option}".upper()
+            warnings.append(f"{variable}: {error}; the default is used")
+            del options[option]
+    is_base = "endpoint" not in own
+    destination = replace(_destination(signal, options, is_base), warnings=tuple(warnings))
+    if (
+        options.get("protocol", "").lower() == "grpc"
+        and "protocol" not in own
+        and not destination.grpc_target
+    ):
+        over_http = _destination(signal, {**options, "protocol": "http/protobuf"}, is_base)
+        destination = replace(destination, http_url=over_http.url)
+    return [destination]
 
 
 def _from_entry(entry: Mapping[Any, Any]) -> list[Destination]:
@@ -112,15 +146,14 @@ def _from_entry(entry: Mapping[Any, Any]) -> list[Destination]:
 
 
 def _destination(signal: Signal, options: Mapping[str, Any], is_base: bool) -> Destination:
-    parts = _endpoint(options)
-    protocol = str(
-        options.get("protocol") or ("grpc" if parts.port == _GRPC_PORT else "http/protobuf")
-    ).lower()
-    if protocol not in _PROTOCOLS:
-        raise ValueError(f"protocol must be one of {', '.join(_PROTOCOLS)}")
-    compression = str(options.get("compression") or "none").lower()
-    if compression not in ("gzip", "none"):
-        raise ValueError("compression must be gzip or none")
+    written = str(options.get("endpoint") or "").strip()
+    target = written if re.match("dns:(?![0-9]+$)|unix:(?![0-9]+$)", written) else None
+    parts = _endpoint(written, _option(options, "insecure", switch, False))
+    usual = "grpc" if target or parts.port == _GRPC_PORT else "http/protobuf"
+    protocol = _option(options, "protocol", _protocol, usual)
+    if target and protocol != "grpc":
+        raise ValueError("a dns: or unix: endpoint needs the protocol grpc")
+    compression = _option(options, "compression", _compression, Compression.NoCompression)
     headers = _headers(options.get("headers") or {})
     if parts.username:
         login = unquote(f"{parts.username}:{parts.password or ''}")
@@ -130,20 +163,34 @@ def _destination(signal: Signal, options: Mapping[str, Any], is_base: bool) -> D
         parts = parts._replace(path="", query="")
     elif is_base:
         parts = parts._replace(path=f"{parts.path.rstrip('/')}/v1/{signal}")
-    files = {
+    files: dict[str, Any] = {
         key: os.path.abspath(os.path.expanduser(str(options[key]))) for key in _FILES if options.get(key)
     }
     destination = Destination(
-        signal, parts.geturl(), protocol, headers, compression == "gzip", _timeout_s(options), **files
+        signal,
+        written if parts.scheme == "unix" else parts.geturl(),
+        protocol,
+        headers,
+        gzip=compression is Compression.Gzip,
+        deflate=compression is Compression.Deflate,
+        timeout_s=_option(options, "timeout", _timeout_s, _TIMEOUT_S),
+        grpc_target=target,
+        **files,
     )
     _check_files(destination, files)
     return destination
 
 
-def _endpoint(options: Mapping[str, Any]) -> SplitResult:
-    written = str(options.get("endpoint") or "").strip()
+def _option(options: Mapping[str, Any], name: str, parse: Callable[[Any], _T], default: _T) -> _T:
+    return parse(options[name]) if options.get(name) else default
+
+
+def _endpoint(written: str, insecure: bool) -> SplitResult:
+    if re.fullmatch("unix:(?![0-9]+$).+", written):
+        return urlsplit("unix:")
+    written = re.sub("^dns:(?![0-9]+$)(//[^/]*/)?", "", written)
     if "://" not in written:
-        written = f"{'http' if switch(options.get('insecure') or False) else 'https'}://{written}"
+        written = f"{'http' if insecure else 'https'}://{written}"
     try:
         parts = urlsplit(written)
         if (
@@ -157,6 +204,21 @@ def _endpoint(options: Mapping[str, Any]) -> SplitResult:
     except ValueError:
         pass
     raise ValueError("endpoint must be an http or https URL, such as http://collector:4318")
+
+
+def _protocol(written: Any) -> str:
+    if str(written).lower() not in _PROTOCOLS:
+        raise ValueError(f"protocol must be one of {', '.join(_PROTOCOLS)}")
+    return str(written).lower()
+
+
+def _compression(written: Any) -> Compression:
+    try:
+        return Compression(str(written).lower())
+    except ValueError:
+        raise ValueError(
+            f"compression must be one of {', '.join(one.value for one in Compression)}"
+        ) from None
 
 
 def _headers(written: Any) -> dict[str, str]:
@@ -173,13 +235,21 @@ def _headers(written: Any) -> dict[str, str]:
     return {key.strip().lower(): value.strip() for key, _, value in pairs}
 
 
-def _timeout_s(options: Mapping[str, Any]) -> float:
+def _timeout_s(written: Any) -> float:
     try:
-        timeout = positive_number(options.get("timeout") or 10_000)
+        timeout = positive_number(written)
     except ValueError as error:
         raise ValueError(f"timeout: {error}") from None
     # The specification says milliseconds, and OpenTelemetry's Python SDK reads the same variable as seconds.
     return timeout if timeout < 100 else timeout / 1000
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "protocol": _protocol,
+    "compression": _compression,
+    "timeout": _timeout_s,
+    "insecure": switch,
+}
 
 
 def _check_files(destination: Destination, files: Mapping[str, str]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rankwatch.schema.agent import PAUSED, QUEUED, SIGNALS, Signal
 from rankwatch.schema.records import Reading
-from rankwatch_agent.forward.destinations import Destination
+from rankwatch_agent.forward.destinations import Destination, warnings_about
 from rankwatch_agent.forward.lane import Backlog, Lane
 from rankwatch_agent.forward.outcome import Outcome
 from rankwatch_agent.otlp.counters import Counters, reading
@@ -39,6 +39,8 @@ class Forwarder:
         self._backlogs: tuple[Backlog, ...] = ()
         self._stopped = threading.Event()
         self._gather_s = _GATHER_S
+        for warning in warnings_about(destinations):
+            _log.warning("%s", warning)
         for lane in self.lanes:
             threading.Thread(
                 target=self._drive, args=(lane,), name=lane.destination.lane, daemon=True

@@ -1,5 +1,7 @@
 """Sends OTLP over gRPC. It is imported only for a destination that asks for it."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,10 +13,12 @@ from google.rpc.status_pb2 import Status
 
 from rankwatch.schema.link import host_and_port, is_loopback
 from rankwatch_agent.forward.destinations import Destination
-from rankwatch_agent.forward.outcome import MAX_REPLY_BYTES, Outcome, taken
+from rankwatch_agent.forward.outcome import MAX_REPLY_BYTES, USER_AGENT, Outcome, taken
 from rankwatch_agent.otlp.signals import SHAPES
 
 _RETRIED = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
+# How gRPC's own libraries word it. Any other RESOURCE_EXHAUSTED is a quota, and is final.
+_OVER_THE_SIZE_LIMIT = re.compile("larger than max|exceeds maximum size")
 
 
 class GrpcTransport:
@@ -39,21 +43,24 @@ class GrpcTransport:
             if self._channel and error.code() == grpc.StatusCode.UNAVAILABLE:
                 self._channel.close()
                 self._channel = None
-            return _failure(error)
+            return replace(_failure(error), code=error.code().value[0])
         return taken(destination.signal, response)
 
     def _connect(self) -> grpc.Channel:
         destination = self._destination
         parts = urlsplit(destination.url)
         host = parts.hostname or ""
-        target = host_and_port(host, parts.port or (443 if parts.scheme == "https" else 80))
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        target = destination.grpc_target or host_and_port(host, port)
         options = [
             ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
             ("grpc.enable_http_proxy", int(not is_loopback(host))),
+            ("grpc.primary_user_agent", destination.headers.get("user-agent", USER_AGENT)),
             ("grpc.use_local_subchannel_pool", 1),
         ]
         compression = grpc.Compression.Gzip if destination.gzip else None
-        if parts.scheme == "http":
+        compression = grpc.Compression.Deflate if destination.deflate else compression
+        if parts.scheme == "http" or (parts.scheme == "unix" and not destination.certificate):
             return grpc.insecure_channel(target, options, compression)
         key = destination.client_key or destination.client_certificate
         files = (destination.certificate, key, destination.client_certificate)
@@ -71,7 +78,7 @@ def _failure(error: Any) -> Outcome:
         return Outcome("retry", detail, retry_after_s=delay_s)
     if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
         return Outcome("denied", detail)
-    if code == "RESOURCE_EXHAUSTED":
+    if code == "RESOURCE_EXHAUSTED" and _OVER_THE_SIZE_LIMIT.search(detail):
         return Outcome("too_large", detail)
     return Outcome("invalid" if code == "INVALID_ARGUMENT" else "refused", detail)
 

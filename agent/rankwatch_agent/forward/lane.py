@@ -8,6 +8,7 @@ from pathlib import Path
 from rankwatch.schema.agent import DROPPED, REJECTED, SENT
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.outcome import Outcome, Transport
+from rankwatch_agent.forward.transports import transport_for
 from rankwatch_agent.otlp.counters import Counters
 from rankwatch_agent.otlp.signals import SHAPES, count_items, halves
 from rankwatch_agent.store.cursors import Cursors
@@ -16,6 +17,8 @@ from rankwatch_agent.store.tables import OtlpRow, Tables
 # gRPC servers take 4 MiB unless told otherwise. JSON is some times the size of the same protobuf.
 MAX_BATCH_BYTES = 3 << 20
 _MAX_JSON_SOURCE_BYTES = 1 << 19
+# Enough to halve the largest request down to one item. A backend that still says "too large" means otherwise.
+_MAX_HALVINGS_IN_VAIN = 32
 
 _log = logging.getLogger(__name__)
 
@@ -29,6 +32,18 @@ class Backlog:
 
     def queued(self, destination: Destination) -> int:
         return self.tables.items_after(destination.signal, self.cursors[destination.lane])
+
+    def rejected(self, destination: Destination) -> tuple[int, int]:
+        """How many items it has refused for good, and the latest `Outcome.code`."""
+        return self.cursors[f"rejected {destination.lane}"], self.cursors[f"status {destination.lane}"]
+
+    def note_rejected(self, destination: Destination, total: int, code: int) -> None:
+        self.cursors.advance(f"rejected {destination.lane}", total)
+        self.cursors.advance(f"status {destination.lane}", code)
+
+    def rewind(self, destination: Destination) -> None:
+        self.cursors.advance(destination.lane, 0)
+        self.note_rejected(destination, 0, 0)
 
 
 @dataclass
@@ -45,16 +60,6 @@ class _Batch:
         return sum(row.items for row in self.rows if row.body)
 
 
-def transport_for(destination: Destination) -> Transport:
-    if destination.protocol == "grpc":
-        from rankwatch_agent.forward.grpc_transport import GrpcTransport
-
-        return GrpcTransport(destination)
-    from rankwatch_agent.forward.http_transport import HttpTransport
-
-    return HttpTransport(destination)
-
-
 class Lane:
     """It neither sleeps nor has a thread: the forwarder and `rankwatch flush` each drive it their own way."""
 
@@ -65,7 +70,7 @@ class Lane:
         self._counters = counters
         self._transport: Transport | None = None
         self._max_bytes = _MAX_JSON_SOURCE_BYTES if destination.protocol == "http/json" else MAX_BATCH_BYTES
-        self._last_bytes = 0
+        self._last_bytes = self._halvings = 0
         # The batch to try again, and what is left of one that had to be split.
         self._parts: dict[Path, deque[_Batch]] = {}
         for metric in (SENT, REJECTED):
@@ -79,12 +84,14 @@ class Lane:
         batch = parts.popleft()
         outcome = self._send(batch)
         self.obstacle = outcome if outcome.kind in ("retry", "denied") else None
+        if outcome.kind == "taken":
+            self._halvings = 0
         if self.obstacle:
             parts.appendleft(batch)
         elif smaller := self._split(batch, outcome):
             parts.extendleft(reversed(smaller))
         else:
-            self._count(batch, outcome)
+            self._count(backlog, batch, outcome)
             if batch.rows[-1].id:
                 backlog.cursors.advance(self.destination.lane, batch.rows[-1].id)
         if parts:
@@ -102,6 +109,8 @@ class Lane:
     def _read(self, backlog: Backlog) -> deque[_Batch]:
         after = backlog.cursors[self.destination.lane]
         rows = backlog.tables.otlp(self.destination.signal, after, self._max_bytes)
+        # One oversized item, long ago, must not keep later batches from being halved.
+        self._halvings = 0
         return deque([_Batch(rows)] if rows else [])
 
     def _send(self, batch: _Batch) -> Outcome:
@@ -115,6 +124,10 @@ class Lane:
     def _split(self, batch: _Batch, outcome: Outcome) -> list[_Batch]:
         """One sender's bad request must not cost the others that shared its batch their data."""
         rows, signal = batch.rows, self.destination.signal
+        if outcome.kind == "too_large" and outcome.code:
+            self._halvings += 1
+            if self._halvings > _MAX_HALVINGS_IN_VAIN:
+                return []
         if outcome.kind in ("invalid", "too_large") and len(rows) > 1:
             return [_Batch(rows[: len(rows) // 2]), _Batch(rows[len(rows) // 2 :])]
         if outcome.kind != "too_large":
@@ -124,11 +137,13 @@ class Lane:
             for row_id, body in zip((0, rows[0].id), halves(signal, batch.body), strict=False)
         ]
 
-    def _count(self, batch: _Batch, outcome: Outcome) -> None:
+    def _count(self, backlog: Backlog, batch: _Batch, outcome: Outcome) -> None:
         labels = (self.destination.name, self.destination.signal)
         rejected = min(outcome.rejected_items, batch.items) if outcome.kind == "taken" else batch.items
         self._counters.add(SENT, batch.items - rejected, *labels)
         self._counters.add(REJECTED, rejected, *labels)
         self._counters.add(DROPPED, sum(row.items for row in batch.rows if not row.body), "damaged")
         if rejected:
+            earlier, _ = backlog.rejected(self.destination)
+            backlog.note_rejected(self.destination, earlier + rejected, outcome.code)
             _log.warning("%s rejected %d items: %s", "{} ({})".format(*labels), rejected, outcome)

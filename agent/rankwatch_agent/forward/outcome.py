@@ -1,12 +1,15 @@
 """What became of one request to a backend, whatever the protocol."""
 
+import platform
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from rankwatch.identity.resource import VERSION
 from rankwatch.schema.agent import Signal
 from rankwatch_agent.otlp.signals import SHAPES
 
 MAX_REPLY_BYTES = 4 << 20
+USER_AGENT = f"rankwatch/{VERSION} (OTLP exporter) Python/{platform.python_version()}"
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class Outcome:
     detail: str = ""
     rejected_items: int = 0
     retry_after_s: float | None = None
+    # Of a failure: the HTTP status, or gRPC's, which is below 100.
+    code: int = 0
 
     def __str__(self) -> str:
         """The detail is a stranger's text, on its way to a terminal."""

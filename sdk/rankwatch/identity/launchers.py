@@ -16,11 +16,14 @@ _COORDINATES = ("rank", "world_size", "local_rank", "local_world_size", "node_ra
 _ATTRIBUTES = {
     "slurm.job.id": "SLURM_JOB_ID",
     "slurm.job.name": "SLURM_JOB_NAME",
+    "slurm.job.account": "SLURM_JOB_ACCOUNT",
+    "slurm.job.partition": "SLURM_JOB_PARTITION",
     "slurm.step.id": "SLURM_STEP_ID",
     "slurm.cluster.name": "SLURM_CLUSTER_NAME",
     "slurm.array.job.id": "SLURM_ARRAY_JOB_ID",
     "slurm.array.task.id": "SLURM_ARRAY_TASK_ID",
     "aws.batch.job.id": "AWS_BATCH_JOB_ID",
+    "aws.batch.job.queue": "AWS_BATCH_JQ_NAME",
     "ray.job.id": "RAY_JOB_ID",
 }
 # SLURM numbers the batch script and an interactive shell from here up; srun's tasks have lower steps.

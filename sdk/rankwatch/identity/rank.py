@@ -5,13 +5,12 @@ import platform
 import socket
 import uuid
 from collections.abc import Callable, Mapping
-from urllib.parse import unquote
 
 import psutil
 
 from rankwatch.identity.launchers import launcher_placement
 from rankwatch.identity.placement import Identity, Placement, Rendezvous
-from rankwatch.safety.user_text import attributes_from
+from rankwatch.identity.resource import TELEMETRY_SDK, configured_resource, kubernetes_attributes
 from rankwatch.schema.records import LAUNCH_VARIABLE, Attribute, Axis, RankInfo
 
 
@@ -77,6 +76,7 @@ class Rank:
             "service.instance.id": self._instance_id,
             "host.name": socket.gethostname(),
             "process.pid": os.getpid(),
+            "process.owner": psutil.Process().username(),
             "process.runtime.version": platform.python_version(),
             "rankwatch.run.id": identity.run,
             "rankwatch.run.attempt": identity.attempt,
@@ -87,15 +87,5 @@ class Rank:
         }
         for name, axis in dict(self.mesh).items():
             ours[f"dl.{name}_parallel.rank"], ours[f"dl.{name}_parallel.size"] = axis.rank, axis.size
-        return {**configured_resource(), **{key: value for key, value in ours.items() if value is not None}}
-
-
-def configured_resource() -> dict[str, Attribute]:
-    """What the OpenTelemetry variables say. One malformed pair voids the whole list, as they specify."""
-    pairs = [pair.split("=", 1) for pair in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(",") if pair]
-    well_formed = all(len(pair) == 2 for pair in pairs)
-    resource = {unquote(key.strip()): unquote(value.strip()) for key, value in pairs} if well_formed else {}
-    resource["service.name"] = os.environ.get("OTEL_SERVICE_NAME") or resource.get(
-        "service.name", "rankwatch"
-    )
-    return attributes_from(resource)
+        known = {key: value for key, value in ours.items() if value is not None}
+        return {**TELEMETRY_SDK, **kubernetes_attributes(), **configured_resource(), **known}

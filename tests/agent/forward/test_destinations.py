@@ -1,9 +1,11 @@
 """OpenTelemetry's variables and the config file name destinations as their specification and docs say."""
 
+from dataclasses import replace
+
 import pytest
 
 from rankwatch.settings.load import load_settings
-from rankwatch_agent.forward.destinations import configured_destinations
+from rankwatch_agent.forward.destinations import configured_destinations, warnings_about
 
 
 def configured(config=None, **variables):
@@ -32,6 +34,10 @@ def test_the_general_endpoint_is_a_base_and_a_signal_s_own_is_used_as_written():
     [
         ({"ENDPOINT": "http://backend:4317"}, "grpc", "http://backend:4317"),
         ({"ENDPOINT": "backend:4317"}, "grpc", "https://backend:4317"),
+        ({"ENDPOINT": "dns:///backend:99"}, "grpc", "https://backend:99"),
+        ({"ENDPOINT": "dns://resolver/backend:99", "INSECURE": "true"}, "grpc", "http://backend:99"),
+        ({"ENDPOINT": "dns:4317"}, "grpc", "https://dns:4317"),
+        ({"ENDPOINT": "unix:///run/otlp.sock"}, "grpc", "unix:///run/otlp.sock"),
         ({"ENDPOINT": "backend:99", "INSECURE": "TRUE", "PROTOCOL": "GRPC"}, "grpc", "http://backend:99"),
         (
             {"ENDPOINT": "http://[::1]:4317", "PROTOCOL": "http/json"},
@@ -63,10 +69,9 @@ def test_credentials_are_sent_but_never_shown():
     [
         ({"ENDPOINT": "ftp://backend"}, "endpoint must be"),
         ({"ENDPOINT": "http://backend..example:4318"}, "endpoint must be"),
-        ({"PROTOCOL": "thrift"}, "protocol must be"),
+        ({"ENDPOINT": "unix:/run/otlp.sock", "PROTOCOL": "http/json"}, "needs the protocol grpc"),
         ({"HEADERS": "key=hunter2%0D%0AHost: other"}, "headers must be"),
         ({"CERTIFICATE": "/no/such.pem"}, "cannot load /no/such.pem"),
-        ({"TIMEOUT": "soon"}, "timeout"),
     ],
 )
 def test_a_bad_value_is_named_once_and_nothing_goes_there(variables, cause):
@@ -74,6 +79,24 @@ def test_a_bad_value_is_named_once_and_nothing_goes_there(variables, cause):
 
     assert found == []
     assert cause in problem and "hunter2" not in problem
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("TIMEOUT", "0"),
+        ("TIMEOUT", "soon"),
+        ("COMPRESSION", "zstd"),
+        ("PROTOCOL", "thrift"),
+        ("INSECURE", "?"),
+    ],
+)
+def test_an_option_that_is_not_understood_gets_one_warning_and_its_default(name, value):
+    found, problems = configured(ENDPOINT="http://backend:4318", **{name: value})
+
+    (warning,) = warnings_about(found)
+    assert warning.startswith(f"OTEL_EXPORTER_OTLP_{name}: ") and problems == []
+    assert [replace(one, warnings=()) for one in found] == configured(ENDPOINT="http://backend:4318")[0]
 
 
 def test_the_file_adds_destinations_with_options_of_their_own(tmp_path):

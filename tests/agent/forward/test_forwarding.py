@@ -3,6 +3,9 @@
 import json
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler
+from importlib import metadata
 
 import grpc
 import pytest
@@ -16,7 +19,8 @@ from rankwatch.schema.agent import REJECTED, SENT
 from rankwatch.schema.findings import FINDINGS, Finding
 from rankwatch.schema.records import Reading, Source
 from rankwatch.schema.steps import LOSS, NON_FINITE_STEPS, StepRecord
-from rankwatch_agent.forward.destinations import Destination
+from rankwatch.settings.load import load_settings
+from rankwatch_agent.forward.destinations import Destination, configured_destinations
 from rankwatch_agent.forward.forwarder import Forwarder, retry_delay_s
 from rankwatch_agent.forward.lane import Backlog, Lane
 from rankwatch_agent.forward.outcome import Outcome
@@ -62,6 +66,9 @@ def test_each_protocol_carries_headers_and_compression(backlog, keep, protocol):
     (seen,) = backend.seen
     assert backend.span_names() == NAMES
     assert seen.headers["x-key"] == "k"
+    assert seen.headers["user-agent"].startswith(
+        f"rankwatch/{metadata.version('rankwatch')} (OTLP exporter) Python/3"
+    )
     assert protocol == "grpc" or seen.headers["content-encoding"] == "gzip"
 
 
@@ -142,6 +149,79 @@ def test_grpc_codes_are_retried_as_the_specification_says(backlog, keep, code, t
     obstacle, _, rejected = drive(backlog, destination(backend))
 
     assert (obstacle and obstacle.kind, obstacle and obstacle.retry_after_s, rejected) == expected
+    assert len(backend.seen) == 1
+
+
+def test_a_backend_that_calls_everything_too_large_is_not_flooded(tmp_path, keep):
+    store, backend = keep(Store(tmp_path, "node.0")), keep(Backend(lambda seen: 413))
+    store.commit(Write(otlp=[("traces", 2000, spans_body(*range(2000)))]))
+
+    assert drive(Backlog(store, Cursors(store.path)), destination(backend)) == (None, 0, 2000)
+    assert len(backend.seen) < 70
+
+
+def from_variables(**variables):
+    environ = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in variables.items()}
+    return configured_destinations(load_settings({}), environ)[0][0]
+
+
+def test_a_unix_socket_s_size_limit_is_met_by_halving(backlog, tmp_path_factory):
+    got = []
+    export = grpc.unary_unary_rpc_method_handler(lambda body, _: got.append(body) or b"")
+    handler = grpc.method_handlers_generic_handler(SHAPES["traces"].service, {"Export": export})
+    server = grpc.server(ThreadPoolExecutor(1), [handler], options=[("grpc.max_receive_message_length", 500)])
+    address = f"unix:{tmp_path_factory.mktemp('s')}/s"
+    server.add_insecure_port(address)
+    server.start()
+
+    assert drive(backlog, from_variables(ENDPOINT=address)) == (None, 20, 0)
+    server.stop(0).wait()
+    requests = map(SHAPES["traces"].request.FromString, got)
+    assert len(got) > 1 and [span.name for _, span in items_of("traces", requests)] == NAMES
+
+
+def test_a_dns_target_is_reached(backlog, keep):
+    backend = keep(GrpcBackend())
+    to = from_variables(ENDPOINT=backend.url.replace("http://", "dns:///"), INSECURE="true")
+
+    assert drive(backlog, to) == (None, 20, 0)
+
+
+@pytest.mark.parametrize("kind", [Backend, GrpcBackend])
+def test_grpc_as_a_distro_sets_it_reaches_either_kind_of_endpoint(backlog, keep, kind):
+    backend = keep(kind())
+
+    assert drive(backlog, from_variables(ENDPOINT=backend.url, PROTOCOL="grpc")) == (None, 20, 0)
+    assert backend.span_names() == NAMES
+
+
+def test_a_web_page_is_not_taken_for_an_http_endpoint(backlog, keep):
+    backend = keep(Backend(lambda seen: (200, {"Content-Type": "text/html"}, b"<p>Sign in")))
+
+    obstacle, sent, rejected = drive(backlog, from_variables(ENDPOINT=backend.url, PROTOCOL="grpc"))
+    assert (obstacle.kind, sent, rejected) == ("retry", 0, 0)
+
+
+def test_requests_share_one_connection(backlog, keep, monkeypatch):
+    connections, setup = [], BaseHTTPRequestHandler.setup
+    monkeypatch.setattr(BaseHTTPRequestHandler, "protocol_version", "HTTP/1.1")
+    monkeypatch.setattr(BaseHTTPRequestHandler, "setup", lambda self: connections.append(setup(self)))
+    backend = keep(Backend(lambda seen: len(seen.body) > 500 and (413, {}, b"too large")))
+
+    assert drive(backlog, destination(backend)) == (None, 20, 0)
+    assert len(backend.seen) > 4 and len(connections) == 1
+
+
+def test_a_proxy_carries_requests_to_other_hosts(backlog, keep, monkeypatch):
+    proxy = keep(Backend())
+    monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:secret@"))
+
+    assert drive(backlog, Destination("traces", "http://backend.invalid/v1/traces")) == (None, 20, 0)
+    (seen,) = proxy.seen
+    assert (seen.headers["host"], seen.headers["proxy-authorization"]) == (
+        "backend.invalid",
+        "Basic bWU6c2VjcmV0",
+    )
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
@@ -237,6 +317,24 @@ def test_flush_delivers_a_run_once_and_keeps_what_it_cannot(tmp_path, keep):
     first, second = (cli("flush", tmp_path, "--json", env=with_key) for _ in range(2))
     assert (first.returncode, second.returncode) == (0, 0)
     assert [sum(row["sent"] for row in json.loads(done.stdout)) for done in (first, second)] == [20, 0]
+    assert backend.span_names() == NAMES
+
+
+def test_flush_tells_of_what_was_rejected_and_resends_it(tmp_path, keep):
+    write_run(tmp_path / "run", otlp=[("traces", 1, spans_body(name)) for name in NAMES])
+    backend = keep(Backend(lambda seen: 404))
+    assert cli("flush", tmp_path, "--to", backend.url).returncode == 1
+    backend.answer = lambda seen: None
+
+    later = cli("flush", tmp_path, "--to", backend.url)
+    assert later.returncode == 1 and "--resend" in later.stderr
+    assert "0 spans sent, 20 rejected earlier (HTTP 404)" in later.stdout
+
+    again, last = (
+        cli("flush", tmp_path, "--to", backend.url, "--resend"),
+        cli("flush", tmp_path, "--to", backend.url),
+    )
+    assert (again.returncode, last.returncode) == (0, 0)
     assert backend.span_names() == NAMES
 
 

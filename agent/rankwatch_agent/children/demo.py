@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import time
 from collections import OrderedDict
 from multiprocessing.connection import wait
 from pydoc_data.topics import topics
@@ -12,7 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-RANKS, STEPS, CONTEXT, BATCH, WIDTH = 3, 60, 8, 64, 96
+RANKS, STEPS, CONTEXT, BATCH, WIDTH = 3, 32, 8, 1024, 96
+# The default budget is a share of the step, and a toy's step is far shorter than a real job's. So it waits.
+STEP_S = 0.25
 FAULTY_RANK, FAULTY_STEP, FAULTY_TENSOR, FAULTY_ELEMENT, FAULTY_BIT = 1, 27, "blocks.1.fc.weight", 1234, 3
 
 
@@ -31,9 +34,9 @@ def make_model() -> nn.Module:
     )
 
 
-def train(rank: int, meeting_file: str) -> None:
+def train(rank: int, store_file: str) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{meeting_file}", rank=rank, world_size=RANKS)
+    dist.init_process_group("gloo", init_method=f"file://{store_file}", rank=rank, world_size=RANKS)
     torch.manual_seed(0)
     model = make_model()
     replicated = nn.parallel.DistributedDataParallel(model)
@@ -43,12 +46,14 @@ def train(rank: int, meeting_file: str) -> None:
     torch.manual_seed(1 + rank)
 
     for step in range(STEPS):
+        began_s = time.monotonic()
         if (rank, step) == (FAULTY_RANK, FAULTY_STEP):
             flip_bit(model.get_parameter(FAULTY_TENSOR))
         batch = windows[torch.randint(len(windows), (BATCH,))]
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(replicated(batch[:, :-1]), batch[:, -1])
         loss.backward()
+        time.sleep(max(began_s + STEP_S - time.monotonic(), 0))
         optimizer.step()
         if rank == 0 and step % 10 == 0:
             print(f"step {step:2}  loss {loss.item():.3f}", flush=True)

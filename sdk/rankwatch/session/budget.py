@@ -8,14 +8,15 @@ from rankwatch.schema.steps import DETAILS, GRADIENTS, STATE, WEIGHTS
 PERIODIC = (WEIGHTS, STATE, GRADIENTS, DETAILS)
 
 # Part of a check's cost is not seen: the caches that it empties, and the garbage that it leaves.
-_SPENDABLE = 0.92
+_SPENDABLE = 0.95
 # Steps that are too short to pay for what runs on each of them are still checked.
 _SMALLEST_SHARE = 0.2
 _REPLAY_SHARES = (0.1, 0.4)
 # Kept back for each kind that comes later in the order, so that none starves.
 _RESERVED_SHARE = 0.01
-# Work becomes more frequent only with this margin, so that a cost near a limit does not flip its interval.
-_MARGIN = 1.1
+# A cost near a limit must not flip its interval. Work that runs on every step gets the margin on its side:
+# its reading leaves in the caches what the update is about to need.
+_MARGIN = 1.12
 _SAMPLES = 7
 _LONGEST_INTERVAL = 1 << 16
 
@@ -54,7 +55,7 @@ def divide(
     """
     left_s = max(_SPENDABLE * budget_s - every_step_s, _SMALLEST_SHARE * budget_s)
     least_s, most_s = (share * budget_s * replays for share in _REPLAY_SHARES)
-    reading_s = _MARGIN * (costs_s[WEIGHTS] + costs_s[STATE] + costs_s[GRADIENTS])
+    reading_s = costs_s[WEIGHTS] + costs_s[STATE] + costs_s[GRADIENTS]
     replay_s = min(max(left_s - reading_s - 3 * _RESERVED_SHARE * budget_s, least_s), most_s)
     left_s -= replay_s
     intervals: dict[str, int] = {}
@@ -62,10 +63,11 @@ def divide(
         allowed_s = left_s - _RESERVED_SHARE * budget_s * (len(PERIODIC) - 1 - position)
         # Later kinds are judged together with earlier ones, so they run on some of the same steps.
         interval = intervals.get(GRADIENTS, intervals.get(WEIGHTS, 1))
+        cost_s = costs_s[work] / (_MARGIN if now[work] == 1 else 1)
         while interval < _LONGEST_INTERVAL and (
-            costs_s[work] * (_MARGIN if interval < now[work] else 1) > allowed_s * interval
+            cost_s * (_MARGIN if 1 < interval < now[work] else 1) > allowed_s * interval
         ):
             interval *= 2
         intervals[work] = interval
-        left_s -= costs_s[work] / interval
+        left_s -= cost_s / interval
     return intervals, replay_s

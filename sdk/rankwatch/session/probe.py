@@ -92,6 +92,7 @@ class Probes:
         self.due: _Calls = {}
         # Time that the host spends while a device has work left costs the job nothing.
         self.is_device_busy: Callable[[], bool] = bool
+        self.device_was_busy = False
         self._spent_s = spent_s
         self._plan = EVERYTHING
         self._groups: dict[Group, list[Probe]] = {group: [] for group in get_args(Group)}
@@ -125,8 +126,9 @@ class Probes:
                 try:
                     began = perf_counter()
                     method(*arguments)
-                    if work and not self.is_device_busy():
-                        self._spent_s[work] += perf_counter() - began
+                    if work:
+                        self.device_was_busy = self.is_device_busy()
+                        self._spent_s[work] += 0.0 if self.device_was_busy else perf_counter() - began
                 except Exception as error:
                     guard.fail(part, error)
 

@@ -125,7 +125,7 @@ class Recorder:
 
     def spend(self, work: str, seconds: float) -> None:
         """Bill time that a probe's own hook took on the training thread, if the plan asked for that work."""
-        if getattr(self.step.plan, work) and not self._probes.is_device_busy():
+        if getattr(self.step.plan, work) and not self._probes.device_was_busy:
             self.schedule.spent_s[work] += seconds
 
     def overlap_with(self, is_device_busy: Callable[[], bool]) -> None:

@@ -9,7 +9,7 @@ from rankwatch.session.budget import PERIODIC, Cost, divide, usual
 from rankwatch.session.plan import EVERYTHING, NOTHING, Plan
 
 # About what the hooks of any step cost, and the export thread's share of the time. Both are paid first.
-_EVERY_STEP_S, _EXPORT_SHARE = 0.0005, 0.0015
+_EVERY_STEP_S, _EXPORT_SHARE = 0.0006, 0.0014
 # A training opens with all work, which also measures it, and then reads on while that stays this cheap.
 _OPENING_STEPS = 3
 _CHEAP_OPENING_STEPS, _CHEAP_OPENING_S = 16, 0.05
@@ -113,7 +113,7 @@ class Schedule:
         if plan.replay:
             if self._replay_percent is not None:
                 spent_s[DETAILS] += spent_s[REPLAY]
-            elif plan != EVERYTHING and not plan.suspicious:
+            elif plan is not EVERYTHING and not plan.suspicious:
                 self.replay_credit_s -= spent_s[REPLAY]
             spent_s[REPLAY] = 0.0
         if plan.weights:

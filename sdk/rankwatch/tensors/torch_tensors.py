@@ -19,7 +19,7 @@ _ORDINARY_TYPES = (torch.nn.Parameter, torch.Tensor)
 # All that the C code knows of torch: see c/torch_tensors.h.
 INTERFACE = (
     *(torch.Tensor, torch.nn.Parameter),
-    *map(sys.intern, ("_local_tensor", "dtype", "_version", "is_cpu", "is_cuda", "is_nested", "itemsize")),
+    *map(sys.intern, ("_local_tensor", "dtype", "_version", "is_cpu", "is_cuda", "is_nested")),
     *(
         getattr(torch.Tensor, name)
         for name in ("numel", "is_contiguous", "is_neg", "data_ptr", "untyped_storage")

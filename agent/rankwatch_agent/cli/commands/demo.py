@@ -15,7 +15,7 @@ def command() -> None:
 
     Example: rankwatch demo
     """
-    from rankwatch.settings.core import DIR, INTERVAL
+    from rankwatch.settings.core import DIR
     from rankwatch_agent.cli.launch import launch
     from rankwatch_agent.cli.summary import point_to_report, print_summary
 
@@ -23,10 +23,8 @@ def command() -> None:
         raise CommandError("the demo needs PyTorch: install your own build, or rankwatch's `torch` extra")
     parent = Path(checked_settings()[DIR]).expanduser()
     out = console()
-    out.print("Training a small language model on 3 ranks, and checking every step.\n")
-    launched = launch(
-        [sys.executable, "-m", "rankwatch_agent.children.demo"], parent, {INTERVAL.variable: "1"}
-    )
+    out.print("Training a small language model on 3 ranks, at the default settings.\n")
+    launched = launch([sys.executable, "-m", "rankwatch_agent.children.demo"], parent, {})
     if launched.status or not launched.runs:
         raise CommandError(
             "the demo's training job failed" if launched.status else f"the demo left no run in {parent}"

@@ -24,7 +24,7 @@ const char *const format_names[FORMAT_COUNT] = {
     "float32", "bfloat16", "float16", "float64", "float8_e4m3fn", "float8_e5m2", "bool",
     "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
 };
-static const size_t format_bytes[FORMAT_COUNT] = {4, 2, 2, 8, 1, 1, 1, 1, 2, 4, 8, 1, 2, 4, 8};
+const size_t format_bytes[FORMAT_COUNT] = {4, 2, 2, 8, 1, 1, 1, 1, 2, 4, 8, 1, 2, 4, 8};
 
 extern const struct variant avx512_variant, avx2_variant, portable_variant;
 

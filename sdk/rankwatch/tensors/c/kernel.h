@@ -11,6 +11,7 @@ enum format {
     INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FORMAT_COUNT
 };
 extern const char *const format_names[FORMAT_COUNT];
+extern const size_t format_bytes[FORMAT_COUNT];
 
 /* The layout of STATS in schema/tensors.py. */
 struct row {

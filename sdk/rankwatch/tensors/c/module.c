@@ -117,9 +117,11 @@ static int survey_one(struct survey *survey, PyObject *object, Py_ssize_t at, st
         int64_t count = ASK(part, NUMEL);
         survey->outlines[at] = (struct outline){(uintptr_t)dtype, count};
         *found = (struct tensor){.count = count > 0 ? count : 0, .result = &survey->rows[at]};
-        if (format && is_ordinary(part, interface)) place = locate(part, interface, found, storage);
+        found->format = format ? PyLong_AsSize_t(format) : FORMAT_COUNT;
+        if (found->format < FORMAT_COUNT && is_ordinary(part, interface))
+            place = locate(part, interface, found, storage);
     }
-    int is_readable = place == DENSE_ON_CPU && (found->format = PyLong_AsSize_t(format)) < FORMAT_COUNT;
+    int is_readable = place == DENSE_ON_CPU;
     if (!is_readable) {
         Py_CLEAR(*storage);
         PyObject *index = PyLong_FromSsize_t(at);

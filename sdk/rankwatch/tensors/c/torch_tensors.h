@@ -4,7 +4,7 @@
 /* The layout of INTERFACE in torch_tensors.py: types, then names of attributes, then methods. */
 enum interface {
     TENSOR_TYPE, PARAMETER_TYPE,
-    LOCAL_PART, DTYPE, VERSION, IS_CPU, IS_CUDA, IS_NESTED, ITEM_BYTES,
+    LOCAL_PART, DTYPE, VERSION, IS_CPU, IS_CUDA, IS_NESTED,
     NUMEL, IS_CONTIGUOUS, IS_NEG, DATA_PTR, STORAGE, STORAGE_OFFSET, STORAGE_BYTES, INTERFACE_SIZE
 };
 
@@ -40,9 +40,9 @@ static enum place locate(PyObject *object, PyObject *const *interface, struct te
     *storage = PyObject_CallFunctionObjArgs(interface[STORAGE], object, NULL);
     if (!*storage) return number_from(NULL), UNUSUAL;
     int64_t address = ASK(object, DATA_PTR), offset = ASK(object, STORAGE_OFFSET);
-    int64_t item_bytes = READ(object, ITEM_BYTES), available = ASK(*storage, STORAGE_BYTES);
+    int64_t item_bytes = format_bytes[found->format], available = ASK(*storage, STORAGE_BYTES);
     /* FSDP frees a parameter's memory between uses, and leaves its shape as it was. */
-    if (address <= 0 || offset < 0 || item_bytes <= 0 || (offset + (int64_t)found->count) * item_bytes > available) {
+    if (address <= 0 || offset < 0 || (offset + (int64_t)found->count) * item_bytes > available) {
         Py_CLEAR(*storage);
         return UNUSUAL;
     }

@@ -156,8 +156,8 @@ def main() -> None:
         with_tables = {table.step for _, table in run.records(TensorTable) if isinstance(table, TensorTable)}
         rows = [
             ("Agent's CPU seconds for a step of all ranks", f"{cpu_s:.3f}", at_most(cpu_s, 1)),
-            ("Records, MiB", f"{records_mb:.0f}", at_most(records_mb, round(cap_mb))),
-            ("File with OTLP, MiB", f"{size_mb:.0f}", ""),
+            ("File, MiB", f"{size_mb:.0f}", at_most(size_mb, cap_mb)),
+            ("Of that records, MiB", f"{records_mb:.0f}", ""),
             ("Step records kept", stored_steps, f"of {steps * RANKS}"),
             ("Saves kept", sum(1 for _ in run.records(SaveEnded)), f"of {steps // SAVE_EVERY * RANKS}"),
             ("Findings kept", len(run.findings()), f"of {steps // FINDING_EVERY}"),

@@ -7,6 +7,8 @@ import pytest
 from rankwatch.probes.halt import EXIT_STATUS
 from rankwatch.schema.agent import HALTED
 from rankwatch.schema.records import Event
+from rankwatch.settings.halt import HALT as SETTING
+from rankwatch.settings.load import load_settings
 from rig import run_job
 
 HALT = {"RANKWATCH_HALT": "critical"}
@@ -86,7 +88,7 @@ def test_a_healthy_job_saves_and_ends_as_usual(tmp_path):
     job = run_job(tmp_path, SAVING, [0], -1, env=HALT)
 
     assert len(job.stdout().splitlines()) == 2
-    assert (job.alarms(), job.stderr) == ([], "")
+    assert (job.alarms(), job.run.gaps(), job.stderr) == ([], [], "")
 
 
 def test_averaged_weights_that_one_rank_swaps_in_for_a_save_do_not_halt(tmp_path):
@@ -167,3 +169,54 @@ def test_a_flip_stops_the_save_though_the_run_folder_fails(tmp_path, fault):
     if fault == "deleted":
         assert [finding.kind for finding in job.alarms()] == ["weight_corruption"]
         assert HALTED in [event.name for _, event in job.run.records(Event)]
+
+
+PAUSING = """
+    import sys, time
+    import rankwatch
+    from rankwatch.probes import halt
+    from rig.training import *
+
+    halt._LEAST_PATIENCE_S = 2
+    model, called, optimizer = set_up()
+    pauses = iter(map(float, sys.argv[1:]))
+
+    def pause(*_):
+        if RANK == 1 and step in (3, 6):
+            while len([found for found in rankwatch.findings() if found["kind"] == "hang"]) < step // 3:
+                time.sleep(0.1)
+            time.sleep(next(pauses))
+
+    model.head.register_forward_hook(pause)
+    for step in range(int(len(sys.argv) * 3)):
+        train_step(called, optimizer, *batch(step))
+    finish()
+"""
+
+
+def test_a_critical_hang_does_not_halt_unless_asked_to(tmp_path):
+    job = run_job(tmp_path, PAUSING, 5, ranks=2, env={**HALT, "RANKWATCH_HANG_SECONDS": 1})
+
+    assert [(finding.kind, finding.severity) for finding in job.alarms()] == [("hang", "critical")]
+
+
+def test_a_hung_job_is_ended_when_asked_but_not_for_a_pause_that_passes(tmp_path):
+    env = {"RANKWATCH_HALT": "Hang, critical", "RANKWATCH_HANG_SECONDS": 2}
+    job = run_job(tmp_path, PAUSING, 0, 600, ranks=2, env=env, check=False)
+
+    assert job.exit_codes == [EXIT_STATUS] * 2, job.stderr
+    assert "at step 6 after the critical hang of step 6 (RANKWATCH_HALT); it has stood still" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *((typed, ("critical",)) for typed in (" Critical", "1", "on", "critical,")),
+        *((typed, ("critical", "hang")) for typed in ("critical,hang", " HANG , critical", "hang critical")),
+        *((typed, False) for typed in ("off", "0")),
+    ],
+)
+def test_the_setting_is_read_as_people_type_it(typed, meant):
+    settings = load_settings({"RANKWATCH_HALT": typed})
+
+    assert (settings[SETTING], settings.problems) == (meant, [])

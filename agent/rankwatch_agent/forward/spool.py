@@ -22,6 +22,7 @@ from rankwatch_agent.store.tables import STORE_SUFFIX
 from rankwatch_agent.store.writer import Store, StoreUnwritable, Write
 
 _RETRY_S = 1.0
+_LARGE_WRITE_BYTES = 1 << 18
 _UNHEALTHY_S = 60.0
 
 _log = logging.getLogger(__name__)
@@ -122,6 +123,9 @@ class Spool:
                 self.spare.store.close()
                 self.spare = None
                 remove_spare(self.store.path)
+            # The file never shrinks, so a large write gets its room first.
+            if (coming_bytes := received.rough_bytes() + self.own.rough_bytes()) > _LARGE_WRITE_BYTES:
+                self._keep_to_cap(coming_bytes)
             self.store.commit(received, self.own)
         except StoreUnwritable as error:
             self._failed_s = time.monotonic()
@@ -150,10 +154,10 @@ class Spool:
                 )
         self._has_said = True
 
-    def _keep_to_cap(self) -> None:
+    def _keep_to_cap(self, coming_bytes: int = 0) -> None:
         try:
             self._compaction.advance()
-            dropped = self._cap.enforce(self._forwarder.delivered(self.backlog))
+            dropped = self._cap.enforce(self._forwarder.delivered(self.backlog), coming_bytes)
         except StoreUnwritable as error:
             _log.warning("the store stays over its size cap: %s", error)
             return

@@ -33,10 +33,11 @@ class SizeCap:
         # For each class of records, the row up to which none is left.
         self._thinned: Counter[str] = Counter()
 
-    def enforce(self, delivered: Mapping[Signal, int]) -> Counter[str]:
+    def enforce(self, delivered: Mapping[Signal, int], coming_bytes: int = 0) -> Counter[str]:
         """`delivered` is the last row of each signal that all destinations have. Returns what went."""
         dropped: Counter[str] = Counter()
-        if self._store.used_bytes() <= self._cap_bytes:
+        cap_bytes = self._cap_bytes - min(coming_bytes, self._cap_bytes // 8)
+        if self._store.used_bytes() <= cap_bytes:
             return dropped
         order: list[tuple[str, Callable[[], int | None]]] = [
             (DELIVERED, partial(self._delete_otlp, delivered)),
@@ -48,10 +49,7 @@ class SizeCap:
         ]
         with self._store.transaction():
             for what, drop_some in order:
-                while (
-                    self._store.used_bytes() > self._cap_bytes * _TARGET
-                    and (count := drop_some()) is not None
-                ):
+                while self._store.used_bytes() > cap_bytes * _TARGET and (count := drop_some()) is not None:
                     dropped[what] += count
             for what, count in dropped.items():
                 self._note(what, count)

@@ -14,6 +14,7 @@ import msgspec
 from rankwatch.schema.agent import Signal
 from rankwatch.schema.codec import pack
 from rankwatch.schema.records import Batch
+from rankwatch.schema.tensors import TensorTable
 from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.tables import (
     SCHEMA,
@@ -44,6 +45,12 @@ class Write:
 
     def __bool__(self) -> bool:
         return bool(self.batches or self.otlp or self.findings)
+
+    def rough_bytes(self) -> int:
+        """Of its large parts, with an allowance for ids, versions and half-filled pages."""
+        tables = (one for batch, _ in self.batches for one in batch.records if isinstance(one, TensorTable))
+        total = sum(len(table.packed_stats) for table in tables) + sum(len(body) for _, _, body in self.otlp)
+        return total * 5 // 4
 
 
 class Store(Tables):

@@ -4,9 +4,8 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable
-from typing import get_args
 
-from rankwatch.schema.findings import Finding, Severity
+from rankwatch.schema.findings import GRAVITY, Finding
 from rankwatch_agent.pipeline.terminal import Terminal
 from rankwatch_agent.store.tables import FindingRow
 
@@ -35,7 +34,7 @@ class Ledger:
     def is_news(self, finding: Finding) -> bool:
         """It is unknown, or graver than the version that is known."""
         known = self._rows.get(finding.id)
-        return not known or _gravity(finding) > _gravity(known.finding)
+        return finding.is_news(known.finding if known else None)
 
     def own_findings(self) -> list[Finding]:
         return [row.finding for row in self._rows.values() if row.own]
@@ -67,9 +66,5 @@ class Ledger:
         return unprinted
 
 
-def _gravity(finding: Finding) -> int:
-    return get_args(Severity).index(finding.severity)
-
-
-def _version(finding: Finding) -> tuple[int, int]:
-    return _gravity(finding), len(finding.evidence.get("symptoms", ()))
+def _version(finding: Finding) -> tuple[int, int, int]:
+    return GRAVITY[finding.severity], finding.revision, len(finding.evidence.get("symptoms", ()))

@@ -135,9 +135,13 @@ class Halt(Probe):
             self._stop()
 
     def _stop(self, detail: str = "") -> NoReturn:
-        if self._say(detail) and (self.recorder.rank.placement.world_size or 1) > 1:
-            time.sleep(_PEER_WAIT_S)
+        if self._say(detail):
+            self._wait_for_peers()
         raise SystemExit(EXIT_STATUS)
+
+    def _wait_for_peers(self) -> None:
+        if (self.recorder.rank.placement.world_size or 1) > 1:
+            time.sleep(_PEER_WAIT_S)
 
     def _say(self, detail: str) -> bool:
         """Returns whether this is the first time."""
@@ -164,7 +168,8 @@ class Halt(Probe):
         self._end("; it did not reach its next step")
 
     def _end(self, detail: str) -> NoReturn:
-        self._say(detail)
+        if self._say(detail) and self._hang is self._cause:
+            self._wait_for_peers()
         self.recorder.close()
         os._exit(EXIT_STATUS)
 

@@ -118,7 +118,10 @@ def test_a_finding_is_printed_and_counted_again_only_when_it_has_become_graver()
     ledger = Ledger([], terminal)
     for severity in ("info", "warning", "warning", "critical", "warning"):
         ledger.enter(Finding(kind="hardware", severity=severity, message="hot", id="1"), own=True)
+    ledger.enter(
+        Finding(kind="hardware", severity="critical", message="hotter", id="1", revision=2), own=True
+    )
 
     assert [line.split()[1] for line in terminal.lines] == ["warning", "critical"]
     assert ledger.own_counts["hardware", "critical"] == 1
-    assert [finding.severity for finding in ledger.findings] == ["critical"]
+    assert [(finding.severity, finding.message) for finding in ledger.findings] == [("critical", "hotter")]

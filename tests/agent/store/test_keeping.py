@@ -8,13 +8,15 @@ from msgspec.structs import replace
 
 from rankwatch.schema.checkpoints import SaveBegan
 from rankwatch.schema.monitors import MonitorPlan
-from rankwatch.schema.records import Coverage, RankInfo
+from rankwatch.schema.records import Batch, Coverage, RankInfo
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import TensorNames, TensorTable
 from rankwatch_agent.analysis.goodput import goodput
+from rankwatch_agent.pipeline.keeping import Keeping
 from rankwatch_agent.store import compaction
 from rankwatch_agent.store.packed_steps import pack_steps, unpack_steps
 from rankwatch_agent.store.run_folder import Run
+from rankwatch_agent.store.writer import Write
 from rig.simulated_agent import LocalAgent, Rank
 
 
@@ -74,6 +76,18 @@ def test_a_set_interval_or_a_monitor_keeps_every_table(tmp_path, keep, automatic
     agent.send(rank, rank.introduction() + plan + steps)
 
     assert steps_with_tables(tmp_path) == set(range(100))
+
+
+def test_of_a_thousand_checks_of_20_mb_a_handful_are_written():
+    rank, write = Rank(0, 1, tensors=20_004), Write()
+    keeping, (table, record) = Keeping(1 << 30, 0, lambda: write), rank.step(0, automatic=True)
+    for step in range(1000):
+        keeping.take(Batch(rank.source, [replace(one, step=step) for one in [table] * 10 + [record]]), None)
+
+    written = {
+        one.step for batch, _ in write.batches for one in batch.records if isinstance(one, TensorTable)
+    }
+    assert 0 in written and 3 <= len(written) <= 8
 
 
 def test_an_agent_takes_over_a_thinned_store_and_finds_only_what_is_new(tmp_path, keep):

@@ -1,9 +1,11 @@
-"""A real gateway under the digests of simulated nodes, at one checked step a second."""
+"""A real gateway under the digests of simulated nodes, with every step checked."""
 
 import asyncio
+import functools
 import random
 import tempfile
 import time
+from typing import NamedTuple
 
 import aiohttp
 import msgspec
@@ -12,9 +14,10 @@ from benchmarks._servers import agent_command, cpu_seconds, free_port, on_one_co
 from benchmarks.harness import at_most, print_table
 from rankwatch.schema.records import RankInfo, Source
 from rankwatch.schema.steps import StepRecord
-from rankwatch.schema.tensors import ReplicaReport, Replicas, TensorInfo
-from rankwatch_agent.cluster.messages import DIGEST_PATH, DigestReply
+from rankwatch.schema.tensors import GRADIENT, WEIGHT_AFTER, WEIGHT_BEFORE, ReplicaReport, Replicas, TensorInfo
+from rankwatch_agent.cluster.messages import DIGEST_PATH, Digest, DigestReply, abridged
 from rankwatch_agent.cluster.uplink import Digester
+from rankwatch_agent.detect.layouts import key_of
 from rankwatch_agent.receive.http_server import MSGPACK
 
 RANKS_PER_NODE = 8
@@ -22,15 +25,27 @@ TENSORS = [
     TensorInfo(f"layers.{at // 9}.part_{at % 9}.weight", "bfloat16", (4096, 4096)) for at in range(300)
 ]
 # The first step brings the introductions, and is not timed. On the last, one rank differs.
-STEPS = 11
+STEPS = 7
+STEP_S = 2.0
+LAYOUT = key_of(TENSORS)
+NORMS = bytes(8 * len(TENSORS))
 
 
-def digests_of(node: int, world_size: int) -> list[bytes]:
+class Sent(NamedTuple):
+    digest: Digest
+    body: bytes
+
+
+@functools.cache
+def fingerprints(step: int, scope: str) -> bytes:
+    return random.Random(2 * step + (scope == GRADIENT)).randbytes(32 * len(TENSORS))
+
+
+def digests_of(node: int, world_size: int) -> list[Sent]:
     name, group = f"node-{node}", Replicas("data", world_size)
-    digester, bodies = Digester(Source("benchmark", 0, None, name)), []
+    digester, sent = Digester(Source("benchmark", 0, None, name)), []
     sources = [Source("benchmark", 0, node * RANKS_PER_NODE + at, name) for at in range(RANKS_PER_NODE)]
     for step in range(STEPS):
-        fingerprints = random.Random(step).randbytes(32 * len(TENSORS))
         for source in sources:
             rank = source.rank or 0
             if step == 0:
@@ -38,24 +53,31 @@ def digests_of(node: int, world_size: int) -> list[bytes]:
                     instance_id=str(rank), host=name, pid=rank, process_start_ns=0, world_size=world_size
                 )
                 digester.observe(source, info)
-            is_odd = (step, rank) == (STEPS - 1, world_size - 1)
-            own = bytes(32) + fingerprints[32:] if is_odd else fingerprints
-            report = ReplicaReport(
-                step=step, replicas=group, ranks=[rank], tensors=TENSORS, packed_fingerprints=own
-            )
-            digester.observe(source, report)
+            for scope in (WEIGHT_AFTER, WEIGHT_BEFORE, GRADIENT):
+                own = fingerprints(step, scope)
+                is_odd = (step, rank, scope) == (STEPS - 1, world_size - 1, WEIGHT_BEFORE)
+                report = ReplicaReport(
+                    step=step,
+                    scope=scope,
+                    replicas=group,
+                    ranks=[rank],
+                    tensors=TENSORS,
+                    layout=LAYOUT,
+                    packed_fingerprints=bytes(32) + own[32:] if is_odd else own,
+                    packed_norms=NORMS if scope == GRADIENT else b"",
+                )
+                digester.observe(source, report)
             digester.observe(source, step_record(step))
         digest = digester.take(step, finished=False)
-        digest.layouts = digester.layouts if step == 0 else {}
-        bodies.append(msgspec.msgpack.encode(digest))
-    return bodies
+        sent.append(Sent(digest, msgspec.msgpack.encode(abridged(digest))))
+    return sent
 
 
 def step_record(step: int) -> StepRecord:
     return StepRecord(
         step=step,
-        start_ns=step * 10**9,
-        end_ns=(step + 1) * 10**9,
+        start_ns=step * 2 * 10**9,
+        end_ns=(step + 1) * 2 * 10**9,
         phases=[("data", 0, 10**7), ("forward", 10**7, 3 * 10**8)],
         seconds={"data": 0.01, "forward": 0.3, "backward": 0.6, "optimizer": 0.09},
         loss=random.gauss(2, 0.05),
@@ -66,8 +88,15 @@ def step_record(step: int) -> StepRecord:
     )
 
 
-async def post(session: aiohttp.ClientSession, body: bytes, delay_s: float = 0.0) -> DigestReply:
+async def post(session: aiohttp.ClientSession, sent: Sent, delay_s: float = 0.0) -> DigestReply:
     await asyncio.sleep(delay_s)
+    reply = await exchange(session, sent.body)
+    if reply.missing:
+        return await exchange(session, msgspec.msgpack.encode(abridged(sent.digest, reply.missing)))
+    return reply
+
+
+async def exchange(session: aiohttp.ClientSession, body: bytes) -> DigestReply:
     async with session.post(DIGEST_PATH, data=body, headers={"Content-Type": MSGPACK}) as response:
         response.raise_for_status()
         return msgspec.msgpack.decode(await response.read(), type=DigestReply)
@@ -83,19 +112,19 @@ async def measure(world_size: int) -> list[str]:
         async with aiohttp.ClientSession(
             f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)
         ) as session:
-            await asyncio.gather(*(post(session, bodies[0]) for bodies in nodes))
+            await asyncio.gather(*(post(session, sent[0], STEP_S * at / len(nodes)) for at, sent in enumerate(nodes)))
             started_s, cpu_s = time.monotonic(), cpu_seconds(gateway)
 
             async def be_node(number: int) -> None:
                 """The nodes' seconds begin at different moments, as real nodes' do."""
                 for step in range(1, STEPS):
-                    due_s = started_s + step - 1 + (number + 1) / len(nodes)
+                    due_s = started_s + STEP_S * (step - 1 + (number + 1) / len(nodes))
                     await post(session, nodes[number][step], due_s - time.monotonic())
 
             await asyncio.gather(*map(be_node, range(len(nodes))))
             while (reply := await post(session, nodes[0][-1], 0.005)).settled_step < STEPS - 1:
                 pass
-            lag_s = time.monotonic() - started_s - (STEPS - 1)
+            lag_s = time.monotonic() - started_s - STEP_S * (STEPS - 1)
             cpu_s = (cpu_seconds(gateway) - cpu_s) / (STEPS - 1)
             megabytes = gateway.memory_info().rss >> 20
     if (found := [(one.kind, one.ranks) for one in reply.findings]) != [
@@ -103,7 +132,7 @@ async def measure(world_size: int) -> list[str]:
     ]:
         raise RuntimeError(f"the gateway found {found}")
     per_rank = f"{cpu_s / world_size * 1e6:.0f}"
-    size = f"{len(nodes[0][1]) / 1000:.0f}"
+    size = f"{len(nodes[0][1].body) / 1000:.1f}"
     return [
         f"{world_size:,}",
         size,
@@ -111,15 +140,15 @@ async def measure(world_size: int) -> list[str]:
         per_rank,
         f"{lag_s:.2f}",
         str(megabytes),
-        f"verdict {at_most(lag_s, 1)}",
+        f"verdict {at_most(lag_s, STEP_S)}",
     ]
 
 
 def main() -> None:
     print_table(
-        f"One core; {RANKS_PER_NODE} ranks a node, {len(TENSORS)} replicated tensors, a check a second",
+        f"One core; {RANKS_PER_NODE} ranks a node, {len(TENSORS)} replicated tensors, steps of {STEP_S:g} s",
         ["Ranks", "Digest kB", "CPU s per step", "CPU µs per rank", "Verdict after s", "MB", "Target"],
-        [asyncio.run(measure(world_size)) for world_size in (512, 1024, 2048, 4096)],
+        [asyncio.run(measure(world_size)) for world_size in (1024, 4096, 16384)],
     )
 
 

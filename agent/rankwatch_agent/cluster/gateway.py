@@ -12,12 +12,15 @@ from rankwatch.schema.records import Record, Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import ReplicaReport, Replicas, TensorInfo
 from rankwatch.settings.load import Settings
-from rankwatch_agent.cluster.messages import Digest, DigestReply, layout_decoder
+from rankwatch_agent.cluster.messages import Digest, DigestReply, Vote, layout_decoder
 from rankwatch_agent.detect.engine import GRACE_S, Engine
+from rankwatch_agent.detect.recent import Recent
 from rankwatch_agent.otlp.refusal import Refusal
 
 # A node sends a digest every second, even while its ranks are stuck.
 _SILENT_AFTER_S = GRACE_S
+# Layouts and contents kept. What has been forgotten is asked for again.
+_KEPT_LAYOUTS, _KEPT_CONTENTS = 4096, 512
 
 
 @dataclass
@@ -40,7 +43,8 @@ class Gateway:
         self.is_finished = False
         self._name = os.urandom(8).hex()
         self._nodes: dict[str, _Node] = {}
-        self._layouts: dict[bytes, list[TensorInfo]] = {}
+        self._layouts: Recent[bytes, list[TensorInfo]] = Recent(_KEPT_LAYOUTS)
+        self._contents: Recent[bytes, tuple[bytes, bytes]] = Recent(_KEPT_CONTENTS)
         self._exporters: dict[Replicas, _Node] = {}
         self._interval = 1
         self._last_finish_s = 0.0
@@ -48,7 +52,9 @@ class Gateway:
     def take(self, digest: Digest, now_s: float) -> DigestReply:
         """The caller adds the findings to the reply."""
         if digest.known_gateway not in ("", self._name):
-            return DigestReply(self._name)
+            return DigestReply(self._name, asks=True)
+        if missing := self._missing(digest):
+            return self._reply(digest, missing)
         node = self._nodes.setdefault(digest.source.node, _Node(digest.sender, now_s))
         if node.sender != digest.sender:
             node.sender, node.sequence, node.finished = digest.sender, 0, False
@@ -77,14 +83,27 @@ class Gateway:
         node.has_last_verdict = self.is_finished
         for vote in digest.votes:
             self._elect_exporter(vote.replicas, node, now_s)
+        return self._reply(digest, [])
+
+    def _reply(self, digest: Digest, missing: list[bytes]) -> DigestReply:
+        node = self._nodes.get(digest.source.node)
         return DigestReply(
             self._name,
             self.engine.settled_in(digest.training),
             self._interval,
-            speaks_for=list(node.exported_groups),
+            speaks_for=list(node.exported_groups) if node else [],
             finished=self.is_finished,
             training=digest.training,
+            missing=missing,
+            asks=True,
         )
+
+    def _missing(self, digest: Digest) -> list[bytes]:
+        # A node of the first release sends no keys of contents, and cannot be asked.
+        votes = [vote for vote in digest.votes if vote.content]
+        layouts = {vote.layout for vote in votes if vote.layout not in self._layouts}
+        contents = {vote.content for vote in votes if vote.content not in self._contents}
+        return [*layouts.difference(digest.layouts), *contents.difference(digest.contents)]
 
     def tick(self, now_s: float) -> list[Finding]:
         """The findings that are new or have gained symptoms."""
@@ -114,28 +133,41 @@ class Gateway:
     def _records(self, digest: Digest) -> list[tuple[Source, Record]]:
         """All decoded before any is judged, so that a bad digest changes nothing."""
         try:
-            for key, encoded in digest.layouts.items():
-                if key not in self._layouts:
-                    self._layouts[key] = layout_decoder.decode(encoded)
+            new = {
+                key: layout_decoder.decode(encoded)
+                for key, encoded in digest.layouts.items()
+                if key not in self._layouts
+            }
             batches = [unpack(body) for body in digest.batches]
             reports = [
                 (
                     msgspec.structs.replace(digest.source, training=vote.training),
-                    ReplicaReport(
-                        step=vote.step,
-                        final=vote.final,
-                        replicas=vote.replicas,
-                        ranks=vote.ranks,
-                        tensors=self._layouts[vote.layout],
-                        packed_fingerprints=vote.packed_fingerprints,
-                    ),
+                    self._report(vote, new.get(vote.layout) or self._layouts[vote.layout], digest),
                 )
                 for vote in digest.votes
             ]
         except (UndecodableBatch, msgspec.DecodeError, KeyError, ValueError) as error:
             raise Refusal("undecodable", f"not a digest: {error!r}") from error
+        self._layouts.update(new)
+        self._contents.update(digest.contents)
         from_ranks = [(batch.source, record) for batch in batches for record in batch.records]
         return [*from_ranks, *reports, *((digest.source, finding) for finding in digest.findings)]
+
+    def _report(self, vote: Vote, tensors: list[TensorInfo], digest: Digest) -> ReplicaReport:
+        fingerprints, norms = vote.packed_fingerprints, b""
+        if vote.content:
+            fingerprints, norms = self._contents.get(vote.content) or digest.contents[vote.content]
+        return ReplicaReport(
+            step=vote.step,
+            final=vote.final,
+            scope=vote.scope,
+            replicas=vote.replicas,
+            ranks=vote.ranks,
+            tensors=tensors,
+            layout=vote.layout,
+            packed_fingerprints=fingerprints,
+            packed_norms=norms,
+        )
 
     def _elect_exporter(self, replicas: Replicas, node: _Node, now_s: float) -> None:
         exporter = self._exporters.get(replicas)

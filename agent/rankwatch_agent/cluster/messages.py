@@ -1,16 +1,18 @@
 """What a node's agent and the gateway say to each other, in MessagePack. Fields are only ever added."""
 
+from collections.abc import Collection
+
 import msgspec
 
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import Source
-from rankwatch.schema.tensors import Replicas, TensorInfo
+from rankwatch.schema.tensors import WEIGHT_BEFORE, Replicas, TensorInfo
 
 DIGEST_PATH = "/rankwatch/v1/digest"
 
 
 class Vote(msgspec.Struct, array_like=True):
-    """A ReplicaReport for all of a node's ranks that agree, with a key in place of its list of tensors."""
+    """A ReplicaReport for all of a node's ranks that agree, with keys in place of its bulk."""
 
     step: int
     final: bool
@@ -19,6 +21,9 @@ class Vote(msgspec.Struct, array_like=True):
     layout: bytes
     packed_fingerprints: bytes
     training: int = 0
+    scope: str = WEIGHT_BEFORE
+    # The key of its fingerprints and norms. The first release sent the fingerprints themselves, above.
+    content: bytes = b""
 
 
 class Digest(msgspec.Struct, omit_defaults=True):
@@ -30,7 +35,7 @@ class Digest(msgspec.Struct, omit_defaults=True):
     known_gateway: str = ""
     # Packed batches: the records that detectors compare across ranks.
     batches: list[bytes] = []
-    # Key -> encoded list of TensorInfo. Each is sent once to each gateway.
+    # Key -> encoded list of TensorInfo. These and `contents` are sent only when the gateway asks.
     layouts: dict[bytes, bytes] = {}
     votes: list[Vote] = []
     findings: list[Finding] = []
@@ -41,6 +46,8 @@ class Digest(msgspec.Struct, omit_defaults=True):
     findings_revision: str = ""
     # The training that `settled_step` counts in. Of the others, the node has sent all that it has.
     training: int = 0
+    # Key -> fingerprints and norms.
+    contents: dict[bytes, tuple[bytes, bytes]] = {}
 
 
 class DigestReply(msgspec.Struct, omit_defaults=True):
@@ -60,6 +67,29 @@ class DigestReply(msgspec.Struct, omit_defaults=True):
     finished: bool = False
     # The digest's training, in which `settled_step` counts.
     training: int = 0
+    # The layouts and contents that the gateway lacks. If there are any, the digest was not taken.
+    missing: list[bytes] = []
+    # False from a gateway of the first release, which needs every vote in full.
+    asks: bool = False
+
+
+def abridged(digest: Digest, asked: Collection[bytes] = ()) -> Digest:
+    """Replicas agree, so all nodes hold the same bulk and the gateway needs it from one."""
+    return msgspec.structs.replace(
+        digest,
+        layouts={key: value for key, value in digest.layouts.items() if key in asked},
+        contents={key: value for key, value in digest.contents.items() if key in asked},
+    )
+
+
+def in_full(digest: Digest) -> Digest:
+    """For a gateway of the first release, which would take any vote for one on weights."""
+    votes = [
+        msgspec.structs.replace(vote, packed_fingerprints=digest.contents[vote.content][0])
+        for vote in digest.votes
+        if vote.scope == WEIGHT_BEFORE
+    ]
+    return msgspec.structs.replace(digest, votes=votes, contents={})
 
 
 layout_decoder = msgspec.msgpack.Decoder(list[TensorInfo])

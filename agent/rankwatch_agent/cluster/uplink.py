@@ -20,9 +20,10 @@ from rankwatch.schema.integrity import CheckBeforeSave
 from rankwatch.schema.liveness import RankEnd, RankResumed
 from rankwatch.schema.records import Batch, RankExit, RankInfo, Record, Source
 from rankwatch.schema.steps import FORWARD, StepRecord, TrainingSwitch
-from rankwatch.schema.tensors import ReplicaReport, Replicas
-from rankwatch_agent.cluster.messages import DIGEST_PATH, Digest, DigestReply, Vote
+from rankwatch.schema.tensors import WEIGHT_AFTER, ReplicaReport, Replicas
+from rankwatch_agent.cluster.messages import DIGEST_PATH, Digest, DigestReply, Vote, abridged, in_full
 from rankwatch_agent.detect.detector import registered
+from rankwatch_agent.detect.recent import Recent
 from rankwatch_agent.detect.whereabouts import Whereabouts
 from rankwatch_agent.otlp.counters import Counters
 
@@ -42,7 +43,7 @@ class Digester:
     """Gathers a node's records into digests. It has no clock and no I/O."""
 
     def __init__(self, source: Source) -> None:
-        self.layouts: dict[bytes, bytes] = {}
+        self._layouts: Recent[bytes, bytes] = Recent()
         self.whereabouts = Whereabouts()
         self._source = source
         self._sender = os.urandom(8).hex()
@@ -52,7 +53,7 @@ class Digester:
             *compared
         )
         self._batches: dict[int | None, list[Batch]] = defaultdict(list)
-        self._votes: dict[Hashable, Vote] = {}
+        self._votes: dict[Hashable, tuple[Vote, ReplicaReport]] = {}
         self._findings: dict[str, Finding] = {}
         self._unsent_findings: list[Finding] = []
         # What a gateway that has just started must be told.
@@ -82,18 +83,27 @@ class Digester:
     def take(self, settled_step: int, finished: bool) -> Digest:
         """Votes wait for the node's slowest rank, so that ranks which agree share one."""
         training = self.whereabouts.current
-        due = [
+        keys = [
             key
-            for key, vote in self._votes.items()
-            if finished or vote.step <= settled_step or vote.training != training
+            for key, (vote, _) in self._votes.items()
+            # A rank on another node may be waiting to save what that update left.
+            if finished
+            or vote.step <= settled_step
+            or vote.training != training
+            or vote.scope == WEIGHT_AFTER
         ]
+        due = [self._votes.pop(key) for key in keys]
         self._sequence += 1
         digest = Digest(
             self._source,
             self._sender,
             self._sequence,
             batches=[pack(batch) for batches in self._batches.values() for batch in batches],
-            votes=[self._votes.pop(key) for key in due],
+            votes=[vote for vote, _ in due],
+            layouts={vote.layout: self._encoded_layout(report) for vote, report in due},
+            contents={
+                vote.content: (report.packed_fingerprints, report.packed_norms) for vote, report in due
+            },
             findings=self._unsent_findings,
             settled_step=settled_step,
             finished=finished,
@@ -108,14 +118,28 @@ class Digester:
         return Digest(self._source, self._sender, 0, batches=batches, findings=list(self._findings.values()))
 
     def _vote(self, report: ReplicaReport, training: int) -> None:
-        encoded = msgspec.msgpack.encode(report.tensors)
-        layout = xxhash.xxh3_128_digest(encoded)
-        self.layouts.setdefault(layout, encoded)
-        key = (training, report.step, report.final, report.replicas, layout, report.packed_fingerprints)
-        vote = Vote(
-            report.step, report.final, report.replicas, [], layout, report.packed_fingerprints, training
-        )
-        self._votes.setdefault(key, vote).ranks.extend(report.ranks)
+        # Gradients have norms, so they never share a content with weights.
+        content = xxhash.xxh3_128_digest(report.packed_fingerprints, seed=bool(report.packed_norms))
+        key = (training, report.step, report.final, report.scope, report.replicas, report.layout, content)
+        if key not in self._votes:
+            vote = Vote(
+                report.step,
+                report.final,
+                report.replicas,
+                [],
+                report.layout,
+                b"",
+                training,
+                report.scope,
+                content,
+            )
+            self._votes[key] = vote, report
+        self._votes[key][0].ranks.extend(report.ranks)
+
+    def _encoded_layout(self, report: ReplicaReport) -> bytes:
+        if report.layout not in self._layouts:
+            self._layouts[report.layout] = msgspec.msgpack.encode(report.tensors)
+        return self._layouts[report.layout]
 
 
 class Uplink:
@@ -134,7 +158,7 @@ class Uplink:
         self._sent_s = self._hurry_until_s = -math.inf
         self._known_gateway = self._revision = ""
         self._is_starting = self._is_failing = False
-        self._sent_layouts: set[bytes] = set()
+        self._gateway_asks = False
 
     def connect(self, url: str, token: str | None, is_starting: bool = False) -> None:
         """`is_starting`: the gateway is the job's own, and may not be listening yet."""
@@ -212,15 +236,16 @@ class Uplink:
 
     def _deliver_oldest(self, link: Link) -> None:
         if not self._known_gateway:
-            self._sent_layouts.clear()
-            self._known_gateway = self._exchange(link, self.digester.introduction()).gateway
-        digest = self._outbox[0]
-        new = {vote.layout for vote in digest.votes} - self._sent_layouts
-        digest.layouts = {layout: self.digester.layouts[layout] for layout in new}
-        if self._exchange(link, digest).gateway != self._known_gateway:
+            reply = self._exchange(link, self.digester.introduction())
+            self._known_gateway, self._gateway_asks = reply.gateway, reply.asks
+        digest, asked = self._outbox[0], set[bytes]()
+        reply = self._exchange(link, abridged(digest) if self._gateway_asks else in_full(digest))
+        while not asked.issuperset(reply.missing):
+            asked.update(reply.missing)
+            reply = self._exchange(link, abridged(digest, asked))
+        if reply.gateway != self._known_gateway:
             self._known_gateway = ""
             return
-        self._sent_layouts |= new
         with self._lock:
             self._outbox.popleft()
 
@@ -244,9 +269,13 @@ def _is_sticky(record: Record) -> bool:
 
 
 def _size(digest: Digest) -> int:
-    return sum(map(len, digest.batches)) + sum(len(vote.packed_fingerprints) for vote in digest.votes)
+    return sum(map(len, digest.batches)) + sum(
+        len(part) for parts in digest.contents.values() for part in parts
+    )
 
 
 def _joined(earlier: Digest, later: Digest) -> Digest:
     parts = {part: getattr(earlier, part) + getattr(later, part) for part in ("batches", "votes", "findings")}
-    return msgspec.structs.replace(later, **parts)
+    return msgspec.structs.replace(
+        later, layouts=earlier.layouts | later.layouts, contents=earlier.contents | later.contents, **parts
+    )

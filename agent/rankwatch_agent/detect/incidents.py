@@ -91,7 +91,11 @@ def _revised(earlier: Finding, later: Finding) -> Finding:
 
 def _explains(cause: Finding, symptom: Finding) -> bool:
     kinds, most_steps = _CAUSES.get(symptom.kind, ((), 0))
-    if cause.kind not in kinds or GRAVITY[cause.severity] < GRAVITY[symptom.severity]:
+    if _is_in_gradient(symptom):
+        # The reduction makes gradients equal anew on each step, whatever went before.
+        most_steps = 0
+    kind = "weight_corruption" if _is_in_gradient(cause) and not _is_in_gradient(symptom) else cause.kind
+    if kind not in kinds or GRAVITY[cause.severity] < GRAVITY[symptom.severity]:
         return False
     if symptom.kind in _ON_THE_SAME_RANK and not set(cause.ranks) & set(symptom.ranks):
         return False
@@ -101,6 +105,10 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
     if cause.step is None or symptom.step is None or symptom.kind == "hang":
         return True
     return 0 <= symptom.step - cause.step <= most_steps
+
+
+def _is_in_gradient(finding: Finding) -> bool:
+    return finding.kind == "replica_divergence" and finding.evidence.get("rule") == "gradient"
 
 
 def _spread_from(cause: Finding, symptom: Finding) -> bool:

@@ -8,8 +8,10 @@ from rankwatch.schema.hardware import RankGpu
 from rankwatch.schema.liveness import RankEnd
 from rankwatch.schema.records import FrameworkInfo, RankExit, RankInfo, Record, Source
 from rankwatch.schema.steps import StepRecord
-from rankwatch.schema.tensors import TensorInfo, TensorNames
+from rankwatch.schema.tensors import TensorInfo, TensorNames, TensorTable
 from rankwatch.settings.load import Settings
+from rankwatch_agent.detect.layouts import UNKNOWN, Layout, Slots
+from rankwatch_agent.detect.recent import Recent
 from rankwatch_agent.detect.wording import abridged, format_ranks
 
 
@@ -30,6 +32,8 @@ class Job:
         # Also those that failed or were killed.
         self.gone: set[int | None] = set()
         self._tensors: dict[int | None, dict[int, TensorInfo]] = defaultdict(dict)
+        self.slots = Slots()
+        self._layouts: dict[int | None, Recent[bytes, Layout]] = defaultdict(Recent)
 
     @property
     def world_size(self) -> int:
@@ -47,6 +51,7 @@ class Job:
             self.latest[source.rank] = record
         elif isinstance(record, TensorNames):
             self._tensors[source.rank].update(enumerate(record.tensors, record.first))
+            self._layouts.pop(source.rank, None)
         elif isinstance(record, RankInfo):
             known = self.ranks.get(source.rank)
             if known and known.instance_id != record.instance_id:
@@ -71,6 +76,15 @@ class Job:
     def tensor(self, rank: int | None, tensor_id: int) -> TensorInfo | None:
         """None when the record that names it was lost."""
         return self._tensors[rank].get(tensor_id)
+
+    def layout(self, rank: int | None, table: TensorTable) -> Layout:
+        layouts = self._layouts[rank]
+        layout = layouts.get(table.packed_ids)
+        if layout is None:
+            named = self._tensors[rank]
+            tensors = [named.get(tensor_id, UNKNOWN) for tensor_id in table.ids.tolist()]
+            layout = layouts[table.packed_ids] = Layout(tensors, self.slots)
+        return layout
 
     def describe(self, ranks: Sequence[int | None]) -> str:
         """How a message names its suspects: "rank 1 (node-a)", "ranks 0, 1 (node-a)"."""

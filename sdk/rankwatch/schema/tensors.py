@@ -94,7 +94,7 @@ class TensorTable(Record):
 
 
 class ReplicaReport(Record):
-    """The weight fingerprints that `ranks`, all of one replica group, agree on before one step."""
+    """The fingerprints that `ranks`, all of one replica group, agree on at one moment of a step."""
 
     step: int
     replicas: Replicas
@@ -102,10 +102,22 @@ class ReplicaReport(Record):
     tensors: list[TensorInfo]
     packed_fingerprints: bytes
     final: bool = False
+    # WEIGHT_BEFORE, GRADIENT, or WEIGHT_AFTER for the update that led to `step`.
+    scope: str = WEIGHT_BEFORE
+    # A hash of `tensors`.
+    layout: bytes = b""
+    # Of gradients only.
+    packed_norms: bytes = b""
 
     def __post_init__(self) -> None:
         if len(self.packed_fingerprints) != len(self.tensors) * 32:
             raise ValueError("a replica report's tensors and fingerprints differ in number")
+        if len(self.packed_norms) != len(self.tensors) * 8 * (self.scope == GRADIENT):
+            raise ValueError("a replica report's tensors and norms differ in number")
+
+    @property
+    def norms(self) -> np.ndarray:
+        return np.frombuffer(self.packed_norms, "<f8")
 
     @property
     def fingerprints(self) -> np.ndarray:

@@ -8,7 +8,7 @@ import pytest
 from rankwatch.schema.agent import AgentGaps
 from rankwatch.schema.records import Source
 from rankwatch_agent.cluster.gateway import Gateway
-from rankwatch_agent.cluster.messages import DIGEST_PATH, Digest
+from rankwatch_agent.cluster.messages import DIGEST_PATH, Digest, abridged, in_full
 from rankwatch_agent.cluster.uplink import Digester
 from rankwatch_agent.detect.engine import GRACE_S, Engine
 from rankwatch_agent.store.run_folder import Run, open_run
@@ -129,7 +129,6 @@ class Node:
                 )
         assert self.engine.tick(0) == []
         digest = self.digester.take(self.engine.settled_step, finished=False)
-        digest.layouts = self.digester.layouts
         return msgspec.msgpack.decode(msgspec.msgpack.encode(digest), type=Digest)
 
 
@@ -152,6 +151,36 @@ def test_ranks_that_agree_share_one_vote_and_one_node_exports_their_tensors(gate
         [[8, 9, 10, 12, 13, 14, 15], [11]],
     ]
     assert [len(gateway.take(digest, 0).speaks_for) for digest in digests] == [1, 0]
+
+
+def test_the_gateway_asks_one_node_for_names_and_one_for_each_version_of_the_fingerprints(gateway):
+    asked = []
+    for digest in (Node(number, 6).digest([0], odd_rank=5) for number in range(3)):
+        asked.append(gateway.take(abridged(digest), 1).missing)
+        assert gateway.take(abridged(digest, asked[-1]), 1).missing == []
+
+    assert list(map(len, asked)) == [2, 0, 1]
+    assert [(one.ranks, one.tensor) for one in gateway.tick(1)] == [([5], "layers.1.weight")]
+
+
+def test_votes_in_full_as_the_first_release_sent_them_are_still_counted(gateway):
+    digests = [in_full(Node(number, 4).digest([0], odd_rank=3)) for number in range(2)]
+    for vote in (vote for digest in digests for vote in digest.votes):
+        vote.content = b""
+
+    assert judge(gateway, 1, *digests) == [("replica_divergence", 0, [3])]
+
+
+def test_the_gateway_judges_each_training_apart_while_the_nodes_switch_in_turn(gateway):
+    nodes = [Node(number, 4) for number in range(2)]
+    assert judge(gateway, 1, *(node.digest(range(9)) for node in nodes)) == []
+    for rank in (rank for node in nodes for rank in node.ranks):
+        rank.source = msgspec.structs.replace(rank.source, training=1)
+
+    reply = gateway.take(nodes[0].digest([0]), 2)
+    assert (reply.training, reply.settled_step, gateway.tick(2)) == (1, -1, [])
+    assert judge(gateway, 3, nodes[1].digest([0], odd_rank=3)) == [("replica_divergence", 0, [3])]
+    assert (gateway.engine.findings[0].training, gateway.engine.settled_step) == (1, 0)
 
 
 def test_the_vote_waits_for_a_late_node_whose_ranks_decide_it(gateway):

@@ -49,3 +49,26 @@ def test_a_parameter_in_no_optimizer_is_reported_sooner():
 )
 def test_look_alikes_are_quiet(options):
     assert train(**options) == []
+
+
+def train_by_plan(read_every, details_every, rests=lambda step: False):
+    job = SimulatedJob()
+    for step in range(200):
+        has_details = step < 3 or step % details_every == 0
+        is_read = has_details or step % read_every == 0
+        if is_read:
+            job.table(WEIGHT_BEFORE, step, {"still": [step if step < 5 else 5]})
+            job.table(GRADIENT, step, {"still": [1.0]})
+        if has_details and rests(step):
+            job.send(RestingParameters(step=step, names=["still"]))
+        job.step(step, learning_rate=0.1, automatic=True, work=0b10111 if has_details else 0b111 * is_read)
+    return [finding.step for finding in job.alarms()]
+
+
+def test_updates_between_two_readings_count():
+    assert train_by_plan(read_every=8, details_every=8) == [32]
+
+
+def test_steps_without_details_do_not_say_that_a_parameter_has_stopped_resting():
+    assert train_by_plan(read_every=1, details_every=64, rests=lambda step: step >= 5) == []
+    assert train_by_plan(read_every=1, details_every=64) == [128]

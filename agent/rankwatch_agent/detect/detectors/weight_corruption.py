@@ -1,8 +1,8 @@
 """A weight or an optimizer state that changed between two updates, when nothing should write to it."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -18,33 +18,22 @@ from rankwatch.schema.tensors import (
     TensorInfo,
     TensorTable,
 )
-from rankwatch.tensors.fingerprint import Change, locate
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
+from rankwatch_agent.detect.layouts import PerTensor
 from rankwatch_agent.detect.wording import and_more_tensors
+from rankwatch_agent.detect.writes import Flip, Writes
 
 _EARLIER_SCOPE = {WEIGHT_BEFORE: WEIGHT_AFTER, WEIGHT_SAVED: WEIGHT_AFTER, STATE_BEFORE: STATE_AFTER}
-# A tensor that the user's code has written this often is theirs, even when one write looks like a flip.
-_HABITUAL_WRITES = 2
-# Faults strike one tensor. When this many change at once and most of them widely, it is one sweep of
-# the user's (a clamp, a mask), which can leave a single changed bit in some tensor.
-_SWEEP_TENSORS = 3
+# How long a flip waits for its replicas, if its step does not end.
+_PATIENCE_S = 5.0
 
 
-class _Changed(NamedTuple):
-    tensor_id: int
-    tensor: TensorInfo
-    # Set when exactly one bit changed, with no sign of a deliberate write.
-    flip: Change | None
-
-
-@dataclass
-class _RankHistory:
-    # Scope -> the tables of the latest update.
-    after_update: dict[str, list[TensorTable]] = field(default_factory=dict)
-    outside_writes: Counter[int] = field(default_factory=Counter)
-    # Tensor id -> the step of its latest check, if it had changed then.
-    changed_at: dict[int, int] = field(default_factory=dict)
+class _Suspect(NamedTuple):
+    rank: int | None
+    step: int
+    flip: Flip
+    seen_s: float
 
 
 class WeightCorruption(Detector):
@@ -52,70 +41,57 @@ class WeightCorruption(Detector):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._history: dict[int | None, _RankHistory] = defaultdict(_RankHistory)
-        self._reported_writes: set[str] = set()
+        # By rank, and by the scope that is read after an update.
+        self._after_update: dict[tuple[int | None, str], list[TensorTable]] = defaultdict(list)
+        self._writes: dict[tuple[int | None, str], Writes] = {}
+        self._reported = PerTensor(job.slots, written=bool)
+        self._suspects: list[_Suspect] = []
+        self._now_s = math.inf
 
     def observe(self, source: Source, table: TensorTable) -> Iterator[Finding]:
-        history = self._history[source.rank]
+        rank = source.rank
         if table.scope in _EARLIER_SCOPE.values():
-            same_step = [
-                kept for kept in history.after_update.get(table.scope, []) if kept.step == table.step
-            ]
-            history.after_update[table.scope] = [*same_step, table]
+            kept = self._after_update[rank, table.scope]
+            kept[:] = [*(each for each in kept if each.step == table.step), table]
         elif table.scope in _EARLIER_SCOPE:
-            # The check before a save reads a step's tensors ahead of that step's own check.
-            changes = [
-                change
-                for earlier in history.after_update.get(_EARLIER_SCOPE[table.scope], [])
-                if earlier.step == table.step - 1
-                for change in self._changes(source.rank, earlier, table)
-                if history.changed_at.get(change.tensor_id) != table.step
-            ]
-            yield from self._judge(source.rank, table.step, changes, history)
-            for tensor_id in history.changed_at.keys() & table.ids.tolist():
-                if history.changed_at[tensor_id] != table.step:
-                    del history.changed_at[tensor_id]
-            history.changed_at.update((change.tensor_id, table.step) for change in changes)
+            key = rank, _EARLIER_SCOPE[table.scope]
+            earlier = [each for each in self._after_update[key] if each.step == table.step - 1]
+            alike = [each for each in earlier if each.packed_ids == table.packed_ids]
+            if key not in self._writes:
+                self._writes[key] = Writes(self.job.slots)
+            for each in alike[-1:] or earlier:
+                self._writes[key].note_check(table.step)
+                if each.packed_stats != table.packed_stats or not alike:
+                    written, flips = self._writes[key].compare(each, table, self.job.layout(rank, table))
+                    yield from self._outside_write(rank, table.step, written)
+                    self._suspects += [_Suspect(rank, table.step, flip, self._now_s) for flip in flips]
 
-    def _changes(self, rank: int | None, earlier: TensorTable, later: TensorTable) -> Iterator[_Changed]:
-        ids, earlier_rows, later_rows = np.intersect1d(earlier.ids, later.ids, return_indices=True)
-        was, now = earlier.stats["fingerprint"][earlier_rows], later.stats["fingerprint"][later_rows]
-        for at in np.flatnonzero((was != now).any(axis=1)):
-            tensor = self.job.tensor(rank, int(ids[at]))
-            if tensor is None:
-                continue
-            count = int(later.stats["count"][later_rows[at]])
-            counted = earlier.packed_versions and later.packed_versions
-            written = counted and earlier.versions[earlier_rows[at]] != later.versions[later_rows[at]]
-            # Clamping a bf16 scalar, such as a temperature, often changes exactly one bit.
-            scalar = count == 1 and not tensor.shard and later.scope != STATE_BEFORE
-            change = None if written or scalar else locate(was[at], now[at], tensor.dtype, count)
-            yield _Changed(int(ids[at]), tensor, change if change and len(change.bits) == 1 else None)
+    def settle(self, step: int) -> Iterator[Finding]:
+        return self._judge([one for one in self._suspects if one.step <= step])
 
-    def _judge(
-        self, rank: int | None, step: int, changes: list[_Changed], history: _RankHistory
-    ) -> Iterator[Finding]:
-        def is_familiar(change: _Changed) -> bool:
-            return (
-                change.tensor_id in history.changed_at
-                or history.outside_writes[change.tensor_id] >= _HABITUAL_WRITES
-            )
+    def tick(self, now_s: float) -> Iterator[Finding]:
+        self._now_s = now_s
+        return self._judge([one for one in self._suspects if now_s - one.seen_s > _PATIENCE_S])
 
-        fresh = [change for change in changes if not is_familiar(change)]
-        sweep = len(fresh) >= _SWEEP_TENSORS and 2 * sum(change.flip is None for change in fresh) > len(fresh)
-        written = []
-        for change in changes:
-            if change.flip and not sweep and not is_familiar(change):
-                yield self._corruption(rank, step, change.tensor, change.flip)
+    def finish(self) -> Iterator[Finding]:
+        return self._judge(self._suspects)
+
+    def _judge(self, due: list[_Suspect]) -> Iterator[Finding]:
+        if not due:
+            return
+        # No fault strikes the same bit of two replicas at once: the job wrote it.
+        ranks = Counter((one.step, one.flip) for one in self._suspects)
+        judged = {(one.step, one.flip) for one in due}
+        due = [one for one in self._suspects if (one.step, one.flip) in judged]
+        self._suspects = [one for one in self._suspects if (one.step, one.flip) not in judged]
+        for rank, step, flip, _ in due:
+            if flip.tensor.replicas and ranks[step, flip] > 1:
+                yield from self._outside_write(rank, step, self.job.slots.of([flip.tensor.name]))
             else:
-                history.outside_writes[change.tensor_id] += 1
-                written.append(change.tensor.name)
-        if unreported := [name for name in written if name not in self._reported_writes]:
-            self._reported_writes.update(unreported)
-            yield self._outside_write(rank, step, unreported)
+                yield self._corruption(rank, step, flip.tensor, flip.element, flip.bit)
 
-    def _corruption(self, rank: int | None, step: int, tensor: TensorInfo, flip: Change) -> Finding:
-        element, bit = flip.element + (tensor.offset or 0), flip.bits[0]
+    def _corruption(self, rank: int | None, step: int, tensor: TensorInfo, element: int, bit: int) -> Finding:
+        element += tensor.offset or 0
         evidence = {"element": element, "bit": bit, "dtype": tensor.dtype}
         within_shard = tensor.shard and tensor.offset is None
         if within_shard:
@@ -126,10 +102,14 @@ class WeightCorruption(Detector):
         )
         return self.finding("weight_corruption", "critical", [rank], step, what, evidence, tensor.name)
 
-    def _outside_write(self, rank: int | None, step: int, names: list[str]) -> Finding:
-        what = (
-            f"{and_more_tensors(names[0], len(names))} changed outside the optimizer, in the way that a "
-            "clamp, an average or a load does. Nothing to do if your code writes there."
-        )
-        evidence = {"tensors": names[:20], "count": len(names)}
-        return self.finding("outside_write", "info", [rank], step, what, evidence, names[0])
+    def _outside_write(self, rank: int | None, step: int, slots: np.ndarray) -> Iterator[Finding]:
+        reported = self._reported["written"]
+        names = [self.job.slots.names[slot] for slot in slots[~reported[slots]].tolist()]
+        reported[slots] = True
+        if names:
+            what = (
+                f"{and_more_tensors(names[0], len(names))} changed outside the optimizer, in the way that a "
+                "clamp, an average or a load does. Nothing to do if your code writes there."
+            )
+            evidence = {"tensors": names[:20], "count": len(names)}
+            yield self.finding("outside_write", "info", [rank], step, what, evidence, names[0])

@@ -14,7 +14,14 @@ from benchmarks._servers import agent_command, cpu_seconds, free_port, on_one_co
 from benchmarks.harness import at_most, print_table
 from rankwatch.schema.records import RankInfo, Source
 from rankwatch.schema.steps import StepRecord
-from rankwatch.schema.tensors import GRADIENT, WEIGHT_AFTER, WEIGHT_BEFORE, ReplicaReport, Replicas, TensorInfo
+from rankwatch.schema.tensors import (
+    GRADIENT,
+    WEIGHT_AFTER,
+    WEIGHT_BEFORE,
+    ReplicaReport,
+    Replicas,
+    TensorInfo,
+)
 from rankwatch_agent.cluster.messages import DIGEST_PATH, Digest, DigestReply, abridged
 from rankwatch_agent.cluster.uplink import Digester
 from rankwatch_agent.detect.layouts import key_of
@@ -112,7 +119,9 @@ async def measure(world_size: int) -> list[str]:
         async with aiohttp.ClientSession(
             f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)
         ) as session:
-            await asyncio.gather(*(post(session, sent[0], STEP_S * at / len(nodes)) for at, sent in enumerate(nodes)))
+            await asyncio.gather(
+                *(post(session, sent[0], STEP_S * at / len(nodes)) for at, sent in enumerate(nodes))
+            )
             started_s, cpu_s = time.monotonic(), cpu_seconds(gateway)
 
             async def be_node(number: int) -> None:

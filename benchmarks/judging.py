@@ -51,7 +51,9 @@ def step_records(step: int, parameters: int) -> list[Record]:
         stats["min"][: 2 * parameters] = -1
         for at in range(0, len(ids), MOST_ROWS):
             packed_ids, packed = ids[at : at + MOST_ROWS].tobytes(), stats[at : at + MOST_ROWS].tobytes()
-            records.append(TensorTable(step=step, scope=scope, time_ns=0, packed_ids=packed_ids, packed_stats=packed))
+            records.append(
+                TensorTable(step=step, scope=scope, time_ns=0, packed_ids=packed_ids, packed_stats=packed)
+            )
     return [*records, StepRecord(step=step, start_ns=0, end_ns=0, loss=1.0, learning_rate=0.1, checked=True)]
 
 

@@ -16,6 +16,8 @@ from rankwatch_agent.detect.peers import is_first_replica
 from rankwatch_agent.detect.wording import and_more_tensors
 
 UNCHANGED_UPDATES = 20
+# An update made by hand, outside any optimizer, may come only every few steps.
+UNAPPLIED_UPDATES = 12
 # Updates between two readings are only inferred, so this many must have been seen.
 LEAST_READINGS = 3
 # Only steps with details tell which parameters rest, and which are in no optimizer.
@@ -109,8 +111,7 @@ class StalledParameter(Detector):
         tensors["had_gradient"][:] = has_gradient
         state.updates = state.effective_updates = 0
 
-        # An update made by hand, outside any optimizer, may come only every few steps.
-        has_waited = (tensors["left_out"] >= _LEAST_DETAILS) & (tensors["idle"] >= UNCHANGED_UPDATES)
+        has_waited = (tensors["left_out"] >= _LEAST_DETAILS) & (tensors["idle"] >= UNAPPLIED_UPDATES)
         is_plain = (tensors["left_out"] >= LEAST_READINGS) & (not record.automatic)
         yield from self._finding(
             rank,

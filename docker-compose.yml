@@ -52,6 +52,8 @@ services:
     command:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
+      - --storage.tsdb.retention.time=30d
+      - --storage.tsdb.retention.size=20GB
       - --web.enable-otlp-receiver
       - --web.external-url=http://localhost:9090
     ports:
@@ -76,7 +78,9 @@ services:
 
   loki:
     image: grafana/loki:3.7.6
+    command: [-config.file=/etc/loki/rankwatch.yaml]
     volumes:
+      - ./collector-config/loki.yaml:/etc/loki/rankwatch.yaml:ro
       - loki:/loki
     restart: unless-stopped
 
@@ -93,11 +97,13 @@ services:
     volumes:
       - ./collector-config/grafana/provisioning:/etc/grafana/provisioning:ro
       - ./collector-config/grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
     restart: unless-stopped
 
 volumes:
   alertmanager:
   collector:
+  grafana:
   loki:
   prometheus:
   runs:

@@ -1,15 +1,19 @@
 """Writes the Grafana dashboards under collector-config/: `make references`."""
 
+import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from grafana_foundation_sdk.builders import dashboard, logs, loki, prometheus, stat, timeseries
+from grafana_foundation_sdk.builders import dashboard, logs, loki, prometheus, stat, text, timeseries
+from grafana_foundation_sdk.builders.common import VizLegendOptions, VizTooltipOptions
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common
 from grafana_foundation_sdk.models import dashboard as model
 
 FOLDER = Path(__file__).parents[1] / "collector-config" / "grafana" / "dashboards"
+RUNBOOKS = Path(__file__).parents[1] / "docs" / "runbooks.md"
 PROMETHEUS = common.DataSourceRef(type_val="prometheus", uid="prometheus")
 LOKI = common.DataSourceRef(type_val="loki", uid="loki")
 
@@ -21,6 +25,10 @@ BY_RANK = "rank {{dl_rank}}"
 def graph(title: str, unit: str, queries: Mapping[str, str]) -> timeseries.Panel:
     """`queries` maps a legend to its expression."""
     panel = timeseries.Panel().title(title).unit(unit).datasource(PROMETHEUS).span(8).height(8)
+    # The builder's own default hides both.
+    shown = VizLegendOptions().show_legend(True).display_mode(common.LegendDisplayMode.LIST)
+    panel.legend(shown.placement(common.LegendPlacement.BOTTOM))
+    panel.tooltip(VizTooltipOptions().mode(common.TooltipDisplayMode.MULTI).sort(common.SortOrder.DESCENDING))
     for position, (legend, expression) in enumerate(queries.items()):
         panel.with_target(
             prometheus.Dataquery().expr(expression).legend_format(legend).ref_id(f"Q{position}")
@@ -166,7 +174,12 @@ def integrity() -> dashboard.Dashboard:
             graph(
                 "Findings",
                 "none",
-                {"{{severity}} {{kind}}": f"{total('rankwatch_findings_total', 'kind, severity')} > 0"},
+                {
+                    "{{severity}} {{kind}} {{rankwatch_suspect_host}}": total(
+                        "rankwatch_findings_total", "kind, severity, rankwatch_suspect_host"
+                    )
+                    + " > 0"
+                },
             ),
             of_kinds("Loop, data and resume", "training_loop|repeated_data|no_learning|resume"),
             of_kinds("Speed and memory", "slowdown|straggler|memory_growth"),
@@ -190,6 +203,11 @@ def integrity() -> dashboard.Dashboard:
                 {"{{host_name}} {{error_type}}": total("hw_errors_total", "host_name, error_type")},
             ),
             graph(
+                "Share of steps checked, lowest rank",
+                "percentunit",
+                {"{{check}}": f"min by (check) ({of_run('rankwatch_sdk_coverage')})"},
+            ),
+            graph(
                 "Steps between checks", "none", {"interval": f"max({of_run('rankwatch_sdk_check_interval')})"}
             ),
             graph(
@@ -209,13 +227,23 @@ def integrity() -> dashboard.Dashboard:
     )
 
 
+def runbooks() -> dashboard.Dashboard:
+    """An alert's link opens one panel, whose id follows from its heading and so never changes."""
+    built = dashboard.Dashboard("rankwatch: runbooks").uid("rankwatch-runbooks").tags(["rankwatch"])
+    for heading, entry in re.findall(r"^### (.*?)\n(.*?)(?=^##|\Z)", RUNBOOKS.read_text(), re.M | re.S):
+        # Grafana cannot follow links among the manual's files.
+        content = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", entry).strip()
+        panel_id = zlib.crc32(heading.lower().replace(" ", "-").encode()) % 100_000
+        built.with_panel(text.Panel().title(heading).content(content).id(panel_id).span(12).height(7))
+    return built
+
+
 def dashboards() -> dict[str, str]:
     encoder = JSONEncoder(sort_keys=True, indent=2)
-    return {
-        f"{make.__name__}.json": f"{encoder.encode(make().build())}\n" for make in (job, layers, integrity)
-    }
+    makers = (job, layers, integrity, runbooks)
+    return {f"{make.__name__}.json": f"{encoder.encode(make().build())}\n" for make in makers}
 
 
 if __name__ == "__main__":
-    for name, text in dashboards().items():
-        (FOLDER / name).write_text(text)
+    for name, content in dashboards().items():
+        (FOLDER / name).write_text(content)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import time
 from types import SimpleNamespace
 
@@ -84,6 +85,8 @@ def test_the_first_finding_of_a_job_that_has_ended_fires_an_alert(stack):
     assert alert["status"] == "firing"
     labels = {"alertname": "RankwatchWeightCorruption", "severity": "critical", "rankwatch_run_id": RUN}
     assert labels.items() <= alert["labels"].items()
+    assert alert["labels"]["rankwatch_suspect_host"] == socket.gethostname()
+    assert alert["annotations"]["description"].startswith(f"Suspect: {socket.gethostname()}")
     assert alert["annotations"]["runbook"] == "docs/runbooks.md#weight_corruption"
 
 
@@ -138,9 +141,12 @@ def dashboard_queries(source):
         parts = [
             (panel, panel["title"], target["expr"])
             for panel in board["panels"]
-            for target in panel["targets"]
+            for target in panel.get("targets", ())
         ]
-        parts += [(variable, variable["name"], variable["query"]) for variable in board["templating"]["list"]]
+        parts += [
+            (variable, variable["name"], variable["query"])
+            for variable in board["templating"].get("list", ())
+        ]
         for part, title, query in parts:
             if part["datasource"]["uid"] == source:
                 yield title, re.sub(r"\$\w+", lambda name: values[name[0]], query)

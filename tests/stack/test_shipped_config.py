@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 import yaml
 
+from rankwatch.schema import telemetry
 from rankwatch.schema.catalogue import metrics
 from rankwatch.schema.findings import KINDS
 from rankwatch_agent.enrich.exposition import PROMOTED
@@ -28,6 +29,11 @@ ALERTS = {
     rule["alert"]: rule for group in read(RULES)["groups"] for rule in group["rules"] if "alert" in rule
 }
 ALARMING = {kind: set(severities) - {"info"} for kind, severities in KINDS.items() if severities != ("info",)}
+SUSPECTS = {
+    telemetry.SUSPECT_HOST.replace(".", "_"): "pod-2",
+    telemetry.SUSPECT_NODE.replace(".", "_"): "n2",
+    telemetry.SUSPECT_DEVICE.replace(".", "_"): "GPU-1a",
+}
 
 
 def alert_for(kind):
@@ -41,10 +47,39 @@ def test_each_kind_that_can_alarm_has_a_rule_and_each_rule_a_runbook():
     assert {rule["annotations"]["runbook"] for rule in ALERTS.values()} <= entries
 
 
+def test_each_alert_links_to_its_runbook_in_grafana():
+    board = json.loads((CONFIG / "grafana" / "dashboards" / "runbooks.json").read_text())
+    panels = {f"http://localhost:3000/d/{board['uid']}?viewPanel={one['id']}": one for one in board["panels"]}
+
+    assert len(panels) == len(board["panels"])
+    for rule in ALERTS.values():
+        panel = panels[rule["annotations"]["runbook_url"]]
+        assert rule["annotations"]["runbook"].endswith(f"#{panel['title'].lower().replace(' ', '-')}")
+        assert panel["options"]["content"]
+
+
+def test_every_graph_shows_its_legend():
+    panels = [panel for path in DASHBOARDS for panel in json.loads(path.read_text())["panels"]]
+    legends = [panel["options"]["legend"] for panel in panels if panel["type"] == "timeseries"]
+
+    assert legends and all(legend["showLegend"] and legend["displayMode"] != "hidden" for legend in legends)
+
+
+def test_the_stack_s_stores_last_and_stay_small():
+    services = read(REPO / "docker-compose.yml")["services"]
+    indexing = read(CONFIG / "loki.yaml")["limits_config"]["otlp_config"]["resource_attributes"]
+
+    (indexed,) = indexing["attributes_config"]
+    assert indexing["ignore_defaults"] and "service.instance.id" not in indexed["attributes"]
+    assert any("retention" in flag for flag in services["prometheus"]["command"])
+    assert "grafana:/var/lib/grafana" in services["grafana"]["volumes"]
+
+
 @pytest.mark.parametrize("path", [RULES, *DASHBOARDS], ids=lambda path: path.name)
 def test_only_metrics_of_the_catalogue_are_used(path):
     used = set(re.findall(r"\b(?:rankwatch|hw|system|process)_\w+", path.read_text()))
     labels = {key.replace(".", "_") for each in metrics().values() for key in (*each.attributes, *PROMOTED)}
+    labels |= SUSPECTS.keys()
 
     assert used - labels
     assert used - labels <= {metric_name(each.name, each.unit, each.kind) for each in metrics().values()}
@@ -90,7 +125,10 @@ def test_a_finding_links_to_its_trace():
     (link,) = by_uid["loki"]["jsonData"]["derivedFields"]
     assert (link["matcherRegex"], by_uid[link["datasourceUid"]]["type"]) == ("trace_id", "jaeger")
     panels = [panel for path in DASHBOARDS for panel in json.loads(path.read_text())["panels"]]
-    assert {panel["datasource"]["uid"] for panel in panels} == {"loki", "prometheus"}
+    assert {panel["datasource"]["uid"] for panel in panels if panel["type"] != "text"} == {
+        "loki",
+        "prometheus",
+    }
 
 
 def check(*command):
@@ -114,6 +152,11 @@ def case(alert, series, firing, labels):
         name: re.sub(r"{{ \$labels\.(\w+) }}", lambda label: labels[label[1]], text)
         for name, text in ALERTS[alert]["annotations"].items()
     }
+    if "description" in annotations:
+        is_named = SUSPECTS.keys() <= labels.keys()
+        annotations["description"] = (
+            "Suspect: pod-2, on node n2, GPU GPU-1a." if is_named else "No host is singled out."
+        )
     expected = [{"exp_labels": labels, "exp_annotations": annotations}]
     return {
         "interval": "1m",
@@ -139,6 +182,56 @@ def finding_cases(kind, severity):
     )
     yield case(alert_for(kind), {counter: "_x3 1"}, {2: False, 4: True, 15: True, 20: False}, labels)
     yield case(alert_for(kind), {counter.replace(f'"{severity}"', '"info"'): "0 1x5"}, {3: False}, labels)
+
+
+def series_of(name, **labels):
+    return name + "{" + ", ".join(f'{key}="{value}"' for key, value in labels.items()) + "}"
+
+
+def incident_cases():
+    run = {"job": "j", "rankwatch_run_id": "r"}
+    first, second = ({**run, "rankwatch_run_attempt": attempt} for attempt in "01")
+    progress, finished = "rankwatch_train_last_progress_seconds", "rankwatch_train_finished"
+
+    # The gateway counts it, and the alert names the other node. Then samples stop for a while.
+    labels = {**first, "kind": "weight_corruption", "severity": "critical", **SUSPECTS}
+    counter = series_of("rankwatch_findings_total", **labels, host_name="gateway")
+    for gap in (10, 45):
+        quiet = dict.fromkeys(range(22, 120, 2), False)
+        yield case(
+            "RankwatchWeightCorruption", {counter: f"_x4 1x25 _x{gap} 1x80"}, {6: True, **quiet}, labels
+        )
+
+    labels = {**first, "kind": "hang", "severity": "critical"}
+    hang = {series_of("rankwatch_findings_total", **labels): "0x14 1x100"}
+    lasting = dict.fromkeys(range(16, 110, 3), True)
+    # Its ranks report, or cannot; it hangs before its first step; it goes on; it ends.
+    for others, firing in [
+        ({progress: "0+60x10 600x100", finished: "0x110"}, lasting),
+        ({progress: "0+60x10", finished: "0x10"}, lasting),
+        ({finished: "0x110"}, lasting),
+        ({progress: "0+60x10 600x39 3060+60x60", finished: "0x110"}, {49: True, 53: False, 100: False}),
+        ({progress: "0+60x10 600x100", finished: "0x50 1x60"}, {49: True, 53: False}),
+    ]:
+        series = {series_of(name, **first): values for name, values in others.items()}
+        yield case("RankwatchHang", {**hang, **series}, {14: False, **firing}, labels)
+
+    # The first attempt fails, and the second vanishes; then the first vanishes, and the second finishes.
+    attempts = {series_of(progress, **first): "0+60x5", series_of(progress, **second): "_x10 600+60x10"}
+    failure = series_of("rankwatch_findings_total", **first, kind="rank_failure")
+    warning = {**run, "severity": "warning"}
+    yield case("RankwatchRunSilent", {**attempts, failure: "0x4 1"}, {45: False, 55: True}, warning)
+    ended = series_of(finished, **second)
+    yield case("RankwatchRunSilent", {**attempts, ended: "_x10 0x9 1"}, {45: False, 55: False}, warning)
+
+    # The only destination stops taking data, so the 1 never arrives. An agent whose job is over is no news.
+    paused = series_of("rankwatch_agent_paused", **first, destination="d", signal="metrics")
+    labels = {"destination": "d", "severity": "warning"}
+    yield case(
+        "RankwatchForwardingPaused", {paused: "0x10 _x20 0x5"}, {12: False, 20: True, 33: False}, labels
+    )
+    ended = series_of(finished, **first)
+    yield case("RankwatchForwardingPaused", {paused: "0x10", ended: "0x9 1"}, {20: False, 60: False}, labels)
 
 
 def other_cases():
@@ -173,7 +266,7 @@ def test_promtool_passes_a_case_for_every_rule(tmp_path):
     cases = [
         each for kind in ALARMING for severity in ALARMING[kind] for each in finding_cases(kind, severity)
     ]
-    cases += other_cases()
+    cases += [*incident_cases(), *other_cases()]
     fired = {test["alertname"] for each in cases for test in each["alert_rule_test"] if test["exp_alerts"]}
     assert fired == ALERTS.keys()
 

@@ -1,29 +1,21 @@
 """Adds what the agent knows about the node and the job to the resources of passing telemetry."""
 
-import contextlib
 import functools
-import os
 import platform
 import socket
-import sys
+import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from opentelemetry.sdk.resources import OsResourceDetector, Resource
+
 from rankwatch.export.otlp import key_values
+from rankwatch.identity.resource import TELEMETRY_SDK, kubernetes_attributes
+from rankwatch.safety.user_text import attributes_from
 from rankwatch.schema import environment
 from rankwatch.schema.environment import Environment
 from rankwatch.schema.records import Attribute, Record
 
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64"}
-# Kubernetes sets none of these by itself: they are the names that manifests usually give the downward API.
-_VARIABLES = {
-    "k8s.pod.name": ("K8S_POD_NAME", "POD_NAME"),
-    "k8s.pod.uid": ("K8S_POD_UID", "POD_UID"),
-    "k8s.namespace.name": ("K8S_NAMESPACE_NAME", "POD_NAMESPACE"),
-    "k8s.node.name": ("K8S_NODE_NAME", "NODE_NAME"),
-}
-_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _SUMMARY = {
     "vcs.ref.head.revision": (environment.CODE, "commit"),
     "vcs.ref.head.name": (environment.CODE, "branch"),
@@ -31,25 +23,35 @@ _SUMMARY = {
     "rankwatch.environment.torch": (environment.PACKAGES, "torch"),
     "rankwatch.environment.jax": (environment.PACKAGES, "jax"),
 }
-# What a rank's resource says about its place in the job.
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64"}
+# What a resource says about its machine, and a rank's about its place in the job.
+_MACHINE = ("host.", "os.", "k8s.", "cloud.", "container.")
 _TOPOLOGY = ("dl.", "slurm.", "rankwatch.run.")
 
 
 @functools.cache
+def _detected() -> dict[str, Attribute]:
+    """From OpenTelemetry's variables, and the detectors that OTEL_EXPERIMENTAL_RESOURCE_DETECTORS names."""
+    return attributes_from(dict(OsResourceDetector().detect().merge(Resource.create()).attributes))
+
+
+@functools.cache
 def node_attributes() -> dict[str, Attribute]:
-    attributes: dict[str, Attribute] = {
+    return {
+        **kubernetes_attributes(),
+        **{key: value for key, value in _detected().items() if key.startswith(_MACHINE)},
+        # As ranks spell them.
         "host.name": socket.gethostname(),
         "host.arch": _ARCHITECTURES.get(platform.machine(), platform.machine()),
-        "os.type": sys.platform,
     }
-    if "KUBERNETES_SERVICE_HOST" in os.environ:
-        attributes["k8s.pod.name"] = socket.gethostname()
-        with contextlib.suppress(OSError):
-            attributes["k8s.namespace.name"] = _NAMESPACE_FILE.read_text().strip()
-        for key, variables in _VARIABLES.items():
-            if value := next(filter(None, map(os.environ.get, variables)), None):
-                attributes[key] = value
-    return attributes
+
+
+def agent_resource(name: str) -> dict[str, Attribute]:
+    """The instance id outlasts the process, so that a replacement continues its series."""
+    resource = {key: value for key, value in _detected().items() if not key.startswith(_MACHINE)}
+    if str(resource["service.name"]).startswith("unknown_service"):
+        resource["service.name"] = "rankwatch"
+    return {**resource, **TELEMETRY_SDK, "service.instance.id": str(uuid.uuid5(uuid.NAMESPACE_URL, name))}
 
 
 def topology(rank_resource: Mapping[str, Attribute]) -> dict[str, Attribute]:

@@ -20,15 +20,18 @@ from opentelemetry.proto.metrics.v1 import metrics_pb2
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
 
+from rankwatch.export import variables
+from rankwatch.identity.resource import VERSION
 from rankwatch.schema import catalogue
 from rankwatch.schema.codec import FORMAT_ATTRIBUTE, FORMAT_VERSION, PACKED_EVENT
 from rankwatch.schema.findings import FINDING_EVENT, Finding
 from rankwatch.schema.records import Attribute, Event, Reading, Source, Span
 from rankwatch.schema.steps import ITERATION_ATTRIBUTE, STEP_SPAN, StepRecord, step_span_id, trace_id
+from rankwatch.schema.telemetry import UNFINISHED_STEP_SPAN
 
 Attributes = Mapping[str, Attribute]
 
-_SCOPE = InstrumentationScope(name="rankwatch")
+_SCOPE = InstrumentationScope(name="rankwatch", version=VERSION)
 _INTERNAL = trace_pb2.Span.SPAN_KIND_INTERNAL
 _SAMPLED = 1
 _SEVERITIES = {
@@ -56,10 +59,7 @@ def key_values(attributes: Mapping[str, Attribute | None]) -> list[KeyValue]:
     ]
 
 
-def step_spans(source: Source, record: StepRecord) -> list[trace_pb2.Span]:
-    """The step's own span, then one child for each phase."""
-    trace = trace_id(source.run, source.attempt, record.step, source.training)
-    parent = step_span_id(source.run, source.attempt, record.step, source.rank, source.training)
+def step_attributes(source: Source, record: StepRecord) -> dict[str, Attribute]:
     attributes = {
         ITERATION_ATTRIBUTE: record.step,
         "dl.rank": source.rank,
@@ -69,6 +69,13 @@ def step_spans(source: Source, record: StepRecord) -> list[trace_pb2.Span]:
         "rankwatch.gradient_norm": record.gradient_norm,
         "rankwatch.skipped": record.skipped or None,
     }
+    return {key: value for key, value in attributes.items() if value is not None}
+
+
+def step_spans(source: Source, record: StepRecord) -> list[trace_pb2.Span]:
+    """The step's own span, then one child for each phase."""
+    trace = trace_id(source.run, source.attempt, record.step, source.training)
+    parent = step_span_id(source.run, source.attempt, record.step, source.rank, source.training)
     whole = trace_pb2.Span(
         trace_id=trace,
         span_id=parent,
@@ -77,8 +84,11 @@ def step_spans(source: Source, record: StepRecord) -> list[trace_pb2.Span]:
         flags=_SAMPLED,
         start_time_unix_nano=record.start_ns,
         end_time_unix_nano=record.end_ns,
-        attributes=key_values(attributes),
+        attributes=key_values(step_attributes(source, record)),
     )
+    # A link, since one trace of all the job's steps would be too large for any backend.
+    if launcher := variables.launching_span():
+        whole.links.add(trace_id=launcher[0], span_id=launcher[1])
     return [whole] + [
         trace_pb2.Span(
             trace_id=trace,
@@ -108,10 +118,12 @@ def span(source: Source, record: Span, under_step: bool = False) -> trace_pb2.Sp
         end_time_unix_nano=record.end_ns,
         attributes=key_values({**record.attributes, ITERATION_ATTRIBUTE: record.step}),
     )
-    if under_step and record.step is not None:
-        message.parent_span_id = step_span_id(
-            source.run, source.attempt, record.step, source.rank, source.training
-        )
+    if record.step is not None:
+        of_step = step_span_id(source.run, source.attempt, record.step, source.rank, source.training)
+        if record.name == UNFINISHED_STEP_SPAN:
+            message.span_id = of_step
+        elif under_step:
+            message.parent_span_id = of_step
     if record.error is not None:
         message.status.code = trace_pb2.Status.STATUS_CODE_ERROR
         message.status.message = record.error
@@ -122,7 +134,7 @@ def event_log(source: Source, record: Event) -> logs_pb2.LogRecord:
     return _log(source, record, body=record.name, severity="info", rank=source.rank)
 
 
-def finding_log(source: Source, finding: Finding) -> logs_pb2.LogRecord:
+def finding_log(source: Source, finding: Finding, suspects: Attributes | None = None) -> logs_pb2.LogRecord:
     """Tied to its step's trace, and there to the span of the first suspect."""
     attributes: dict[str, Attribute] = {
         "rankwatch.finding.id": finding.id,
@@ -130,7 +142,10 @@ def finding_log(source: Source, finding: Finding) -> logs_pb2.LogRecord:
         "rankwatch.finding.severity": finding.severity,
         "rankwatch.finding.ranks": ",".join(map(str, finding.ranks)),
         "rankwatch.finding.evidence": json.dumps(finding.to_json()["evidence"], default=str),
+        **(suspects or {}),
     }
+    if finding.training:
+        attributes["rankwatch.training"] = finding.training
     if finding.tensor is not None:
         attributes["rankwatch.finding.tensor"] = finding.tensor
     event = Event(name=FINDING_EVENT, time_ns=finding.time_ns, step=finding.step, attributes=attributes)
@@ -174,10 +189,14 @@ def to_resource(attributes: Attributes | Resource) -> Resource:
 
 
 def traces_request(
-    resource: Attributes | Resource, spans: Iterable[trace_pb2.Span]
+    resource: Attributes | Resource, spans: Iterable[trace_pb2.Span], of_finding: bool = False
 ) -> ExportTraceServiceRequest:
+    """Of the spans that the sampler keeps. A finding keeps its trace unless the sampler keeps none."""
+    ratio = variables.sampling_ratio()
+    kept = [one for one in spans if (of_finding and ratio) or variables.is_sampled(one.trace_id, ratio)]
     request = ExportTraceServiceRequest()
-    request.resource_spans.add(resource=to_resource(resource)).scope_spans.add(scope=_SCOPE, spans=spans)
+    if kept:
+        request.resource_spans.add(resource=to_resource(resource)).scope_spans.add(scope=_SCOPE, spans=kept)
     return request
 
 
@@ -198,6 +217,8 @@ def metrics_request(
         if math.isfinite(reading.value):
             by_metric[_metrics[reading.metric]].append(reading)
     request = ExportMetricsServiceRequest()
+    if not by_metric:
+        return request
     scope = request.resource_metrics.add(resource=to_resource(resource)).scope_metrics.add(scope=_SCOPE)
     for metric, points in by_metric.items():
         message = scope.metrics.add(name=metric.name, unit=metric.unit, description=metric.description)

@@ -1,14 +1,16 @@
 """Folds a rank's steps into its job-level metrics."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 
+from rankwatch.export.variables import metrics_period_s
 from rankwatch.schema import steps
 from rankwatch.schema.catalogue import Metric
 from rankwatch.schema.records import NOT_BY_STEP, STEPS_SEEN, Attribute, Coverage, RankExit, Reading, Record
 from rankwatch.schema.steps import StepRecord
 
 _MAX_SERIES = 512
+_MAX_HELD_SAMPLES = 64
 
 
 class StepMetrics:
@@ -19,10 +21,16 @@ class StepMetrics:
         self._new_steps = 0
         self._new_step_s = 0.0
         self._new_phase_s: dict[str, float] = defaultdict(float)
+        self._period_ns = int((metrics_period_s() or 0) * 1e9)
+        self._sampled_ns = self._dropped_records = 0
+        # Taken between two exports, where OTEL_METRIC_EXPORT_INTERVAL is the shorter period.
+        self._held: deque[list[Reading]] = deque(maxlen=_MAX_HELD_SAMPLES)
 
     def add(self, record: Record) -> None:
         if isinstance(record, StepRecord):
             self._add_step(record)
+            if self._period_ns and record.end_ns >= self._sampled_ns + self._period_ns:
+                self._held.append(self.sample(record.end_ns))
         elif isinstance(record, Reading):
             self._keep(record.metric, record.value, record.attributes)
         elif isinstance(record, Coverage) and (seen := record.checked.get(STEPS_SEEN)):
@@ -54,7 +62,18 @@ class StepMetrics:
             self._set(steps.LOGGED, value, name=name)
 
     def readings(self, time_ns: int, dropped_records: int) -> list[Reading]:
-        """Every series, with durations as means over the steps since the last call."""
+        """The samples that are due."""
+        self._dropped_records = dropped_records
+        if self._finished or time_ns >= self._sampled_ns + self._period_ns:
+            self._held.append(self.sample(time_ns))
+        readings = [reading for sample in self._held for reading in sample]
+        self._held.clear()
+        return readings
+
+    def sample(self, time_ns: int) -> list[Reading]:
+        """Every series, with durations as means over the steps since the last sample."""
+        # Prometheus refuses a whole request over two values of a series in one millisecond.
+        time_ns = self._sampled_ns = max(time_ns, self._sampled_ns + 1_000_000)
         if self._new_steps:
             self._set(steps.STEP_DURATION, self._new_step_s / self._new_steps)
             for phase, seconds in self._new_phase_s.items():
@@ -64,7 +83,7 @@ class StepMetrics:
             self._new_phase_s = defaultdict(float, dict.fromkeys(self._new_phase_s, 0.0))
         self._set(steps.NON_FINITE_STEPS, self._non_finite_steps)
         self._set(steps.SKIPPED_STEPS, self._skipped_steps)
-        self._set(steps.DROPPED_RECORDS, dropped_records)
+        self._set(steps.DROPPED_RECORDS, self._dropped_records)
         self._set(steps.FINISHED, self._finished)
         return [
             Reading(metric=metric, value=value, time_ns=time_ns, attributes=dict(attributes))

@@ -5,6 +5,7 @@ from rankwatch.probes.environment import EnvironmentProbe
 from rankwatch.probes.gradients import Gradients
 from rankwatch.probes.idle_parameters import IdleParameters
 from rankwatch.probes.inputs import Inputs
+from rankwatch.probes.job_spans import JobSpans
 from rankwatch.probes.lost_time import LostTime
 from rankwatch.probes.progress import Progress
 from rankwatch.probes.saves import Saves
@@ -21,6 +22,7 @@ CHECKS = (
     LostTime,
     Saves,
     Controls,
+    JobSpans,
 )
 
 

@@ -53,9 +53,8 @@ def test_a_finding_is_printed_counted_from_zero_and_logged_on_a_trace_that_no_ra
     assert agent.terminal.lines == [finding.line()]
     counts = points(stored_items(run, "metrics"), FINDINGS.name)
     assert {labels["kind"] for _, _, labels, _ in counts} == set(KINDS)
-    ours = [
-        value for _, _, labels, value in counts if labels == {"kind": "non_finite", "severity": "critical"}
-    ]
+    named = {"kind": "non_finite", "severity": "critical", "rankwatch.suspect.host": "node-0"}
+    ours = [value for _, _, labels, value in counts if labels == named]
     assert (ours[0], ours[-1]) == (0, 1)
     (_, started), (resource, log), (_, ended) = stored_items(run, "logs")
     assert (started.event_name, ended.event_name) == (ATTEMPT_STARTED, ATTEMPT_ENDED)
@@ -72,6 +71,7 @@ def test_a_finding_is_printed_counted_from_zero_and_logged_on_a_trace_that_no_ra
         (2, "train.forward"),
         (2, "train.step"),
     ]
+    assert scalar_attributes(log.attributes)["rankwatch.suspect.host"] == "node-0"
     assert log.span_id == step_span_id("run", 0, 7, 2)
 
 

@@ -21,18 +21,42 @@ _SECRET_ANYWHERE = re.compile(
     "password|passwd|passphrase|secret|credential|apikey|accesskey|privatekey|accountkey|authorization"
     "|(?:auth|access|api|bearer|session)token(?!s|iz)|connectionstring|webhook"
 )
-_SECRET_LAST_WORDS = {"auth", "cookie", "cookies", "dsn", "headers", "jwt", "pat", "sig", "signature", "sas"}
+_SECRET_LAST_WORDS = {
+    "auth",
+    "cookie",
+    "cookies",
+    "dsn",
+    "headers",
+    "jwt",
+    "pat",
+    "sig",
+    "signature",
+    "sas",
+    "creds",
+}
 # `DB_PASS` and `DEPLOY_KEY` are secrets; `forward_pass` and `text_key` are not.
 _SECRET_LAST_WORDS_IN_CAPITALS = {"key", "pass", "pwd"}
 _SECRET_QUALIFIER = re.compile(
     "|app|auth|aws|client|db|deploy|encryption|license|master|service|signing|ssh|subscription|user|wandb"
     "|admin|azure|comet|ftp|hf|mysql|neptune|openai|proxy|redis|smtp"
+    "|s3|r2|gcs|gcp|oss|obs|cos|minio|storage|blob|bucket|account|shared|sas|hmac|jwt|tls|ssl|gpg|pgp|rsa|api"
+    "|access|private|consumer|anthropic|claude|gemini|google|cohere|mistral|groq|together|openrouter|deepseek"
+    "|huggingface|hub|kaggle|ngc|mlflow|clearml|swanlab|datadog|dd|sentry|slack|github|gitlab|docker|registry"
+    "|postgres|pg|mongo|database|sftp|mail|email|login|root|vault"
 )
 _VOCABULARY_TOKEN = re.compile(
     "audio|bos|class|cls|end|eod|eos|eot|first|image|last|mask|max|min|next|num|pad|per|sep|special|start"
     "|stop|unk|video"
 )
-_SUFFIX = re.compile(r"\d+|dev|prod|read|staging|test|value|write")
+# A token for a host or an account has that after it: `TF_TOKEN_app_terraform_io`, `HF_TOKEN_ALICE`.
+_TOKEN_FOR = re.compile(
+    r"(?:^|[_.-])(?:tf|hf|hub|gh|github|gitlab|npm|pypi|slack|vault|ci|bot|deploy|registry|refresh)_token_"
+    r"(?!(?:path|file|ids?|count|len|length|limit|type)$)",
+    re.IGNORECASE,
+)
+_SUFFIX = re.compile(
+    r"\d+|dev|prod|production|read|staging|test|value|write|ro|rw|old|new|backup|primary|secondary|base|hex|pem|[bv]"
+)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 
 # Every pattern starts at a boundary or has a bounded length, which keeps the work linear.
@@ -58,13 +82,15 @@ def is_secret_name(name: str) -> bool:
     """Whether a variable, flag or key of this name holds a secret."""
     name = name[-128:]
     words = [word.lower() for word in _WORD.findall(name)]
-    if _SECRET_ANYWHERE.search("".join(words)):
+    if _SECRET_ANYWHERE.search("".join(words)) or _TOKEN_FOR.search(name):
         return True
     while words and _SUFFIX.fullmatch(words[-1]):
         words.pop()
     if not words or name == "PWD":
         return False
-    before, last = ["", *words][-2:]
+    before, last = ["", "", *words][-2:]
+    if before.isdecimal():
+        before = "".join(words[-3:-1])
     if last in _SECRET_LAST_WORDS_IN_CAPITALS:
         return name.isupper() or bool(_SECRET_QUALIFIER.fullmatch(before))
     if last.endswith("token"):

@@ -112,3 +112,17 @@ def test_depth_and_size_are_bounded():
 def test_repetitive_text_does_not_stall(unit):
     """Work is linear: quadratic work on this much text would run into the suite's timeout."""
     assert scrub_text(unit * (300_000 // len(unit)) + f"\n\nx\npassword={SECRET}").endswith("***")
+
+
+SECRET_NAMES = """TF_TOKEN_app_terraform_io HF_TOKEN_ALICE GITHUB_TOKEN_ci storage.s3_key r2Key gcs-key
+    minio_key storage_key anthropic_key azure_storage_account_key postgres_pass ssh_key_b64 API_KEY_V2
+    db_creds"""
+PLAIN_NAMES = """tokenizer max_tokens sort_key key_dim cache_key text_key image_key input_key
+    num_key_value_heads layer1_key token_budget pad_token_id HF_TOKEN_PATH moe_token_dispatcher_type
+    TF_TOKENIZER_THREADS"""
+
+
+def test_names_tell_secrets_from_the_vocabulary_of_models():
+    found = scrub(dict.fromkeys([*SECRET_NAMES.split(), *PLAIN_NAMES.split()], SECRET))
+
+    assert [name for name, value in found.items() if value != SECRET] == SECRET_NAMES.split()

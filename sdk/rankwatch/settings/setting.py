@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
 from typing import Any, Generic, Literal, TypeVar
 
 from rankwatch.schema.discovery import import_modules
 
 T = TypeVar("T")
+
+_MAX_DIGITS = 30
 
 _declared: dict[str, "Setting[Any]"] = {}
 
@@ -60,11 +63,21 @@ def positive_number(value: Any) -> float:
     return number
 
 
+def whole_number(value: Any) -> int | None:
+    """Also where it is written `100.0` or `1e2`, as templates and YAML writers do."""
+    try:
+        number = Decimal(str(value))
+    except InvalidOperation:
+        return None
+    is_whole = number.is_finite() and number.adjusted() < _MAX_DIGITS and number == number.to_integral_value()
+    return int(number) if is_whole else None
+
+
 def positive_integer(value: Any) -> int:
-    word = str(value).strip()
-    if not word.isdecimal() or int(word) < 1:
+    number = whole_number(value)
+    if number is None or number < 1:
         raise ValueError("expected a whole number, 1 or more")
-    return int(word)
+    return number
 
 
 def auto_or(parse: Callable[[Any], T]) -> Callable[[Any], T | Literal["auto"]]:

@@ -54,6 +54,8 @@ class Header(msgspec.Struct):
     interactive: bool
     source: Source | None = None
     info: RankInfo | None = None
+    # Its descriptor in the rank, and its inode.
+    signal_pipe: tuple[int, int] | None = None
 
 
 class Snapshot(msgspec.Struct):

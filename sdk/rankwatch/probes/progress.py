@@ -33,6 +33,7 @@ from rankwatch.liveness.page import (
     Page,
     Snapshot,
 )
+from rankwatch.liveness.signals import open_signal_pipe
 from rankwatch.liveness.stacks import stack_of
 from rankwatch.schema.liveness import EVALUATION, RankEnd
 from rankwatch.session.probe import Probe
@@ -69,6 +70,7 @@ class Progress(Probe):
             hang_seconds=settings[HANG_SECONDS],
             collective_timeout_s=self.recorder.runtime.collective_timeout_s(),
             interactive=uncaught.is_interactive(),
+            signal_pipe=None if uncaught.is_interactive() else open_signal_pipe(),
         )
         try:
             self._page = Page.create(self._header)

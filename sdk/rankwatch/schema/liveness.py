@@ -10,6 +10,7 @@ from rankwatch.schema.records import Record
 GC, COMPILE, EVALUATION = "gc", "compile", "evaluation"
 # Ready to run, but given no core: in the whole step, and where known before its first forward pass.
 CPU_WAIT, INPUT_CPU_WAIT = "cpu_wait", "input_cpu_wait"
+STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True):
@@ -57,6 +58,16 @@ class RankPause(Record):
 
 class RankResumed(Record):
     """The rank is there, and not known to be paused."""
+
+
+class RankSignal(Record):
+    """A rank got one of `STOP_SIGNALS`. It may handle it and go on."""
+
+    name: str
+    time_ns: int
+    step: int
+    # Another rank of its node had gone by then, so the signal may be the launcher's clean-up.
+    follows_an_exit: bool = False
 
 
 class BriefStep(msgspec.Struct, frozen=True):

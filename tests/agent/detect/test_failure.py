@@ -43,7 +43,7 @@ def end(cause, detail="", at_s=None, progress_s=0, **fields):
         ),
         ([end("exception", "KeyError", 1 + rank) for rank in range(3)], "critical", [0, 1, 2]),
         ([end("unknown", at_s=1.1), end("unknown", at_s=1.1), end("unknown", at_s=1)], "critical", [2]),
-        ([end("signal", "SIGTERM", 1)] * 3, "warning", [0, 1, 2]),
+        ([end("signal", "SIGTERM", 1)] * 3, "info", []),
         (
             [end("signal", "SIGTERM", 1), end("exception", LOST_PEER, 2), end("exception", LOST_PEER, 2)],
             "critical",

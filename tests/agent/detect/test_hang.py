@@ -141,6 +141,17 @@ def test_two_ranks_that_disagree_are_both_named():
     assert verdicts(SimulatedJob(2), pauses) == [("hang", "critical", [0, 1])]
 
 
+def test_each_rank_in_its_own_collective_gets_its_own_line():
+    job = SimulatedJob(2)
+    job.tell({0: waits(61), 1: pause(61, line=33, at=[pending(name="barrier")])})
+    (finding,) = job.wait(5)
+
+    assert finding.message.startswith(
+        "rank 0 (n0), step 7, backward phase, has waited for 61 s on all_reduce number 9 "
+        "at train.py:20 in main. Rank 1 (n1) waits in step 7 on barrier number 9 at train.py:33 in main."
+    )
+
+
 def test_the_rank_at_the_end_of_a_chain_of_waits_is_named():
     """Rank 3 waits for rank 2 in their tensor group, and the others wait for both in the data groups."""
     pauses = {

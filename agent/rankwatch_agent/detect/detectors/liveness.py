@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankwatch.schema.findings import Finding
-from rankwatch.schema.liveness import RankEnd, RankPause, RankResumed
-from rankwatch.schema.records import RankExit, RankInfo, Source
+from rankwatch.schema.liveness import RankEnd, RankPause, RankResumed, RankSignal
+from rankwatch.schema.records import Event, RankExit, RankInfo, Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
@@ -20,7 +20,7 @@ _PERIOD_S_PER_RANK = 1e-4
 
 
 class Liveness(Detector):
-    wants = (RankInfo, StepRecord, RankPause, RankResumed, RankEnd, RankExit)
+    wants = (RankInfo, StepRecord, RankPause, RankResumed, RankEnd, RankExit, RankSignal, Event)
     compares_ranks = True
 
     def __init__(self, job: Job) -> None:

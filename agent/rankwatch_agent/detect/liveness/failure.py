@@ -11,6 +11,7 @@ from rankwatch.schema.liveness import RankEnd
 from rankwatch_agent.detect.job import in_order, known
 from rankwatch_agent.detect.liveness.rank_states import (
     MISMATCH_ADVICE,
+    SURVIVED_STEPS,
     Rank,
     RankStates,
     grouped,
@@ -18,14 +19,17 @@ from rankwatch_agent.detect.liveness.rank_states import (
     source_line,
     step_and_phase,
 )
+from rankwatch_agent.detect.liveness.stops import (
+    TOGETHER_NS,
+    as_asked,
+    is_terminated,
+    stop_finding,
+    whole_job_signal,
+)
 
 # How long the other ranks get to report: briefly once a cause is in hand, longer while there is none.
 _GATHER_S = 2.0
 _GATHER_WITHOUT_CAUSE_S = 10.0
-# Ends closer together than this are in no order.
-_TOGETHER_NS = 20_000_000
-# A job that trains on for this many steps has survived the failure.
-_SURVIVED_STEPS = 100
 _SHOWN_STEPS = 16
 
 _LOST_PEER = re.compile(
@@ -40,28 +44,49 @@ class Failure:
         self._due_s: float | None = None
         self._judged: set[Rank] = set()
         self._survived_at_step = -math.inf
+        self._has_told_of_stop = False
 
     def judge(self, now_s: float, after_hang: bool) -> Finding | None:
         """With `now_s` infinite, nothing more will be heard."""
         states = self._states
         self._judged &= states.ended.keys()
-        if len(states.ended) == len(self._judged):
+        may_be_stopping = (
+            states.signalled and states.job.exited and not self._has_told_of_stop and whole_job_signal(states)
+        )
+        if len(states.ended) == len(self._judged) and not may_be_stopping:
             return None
         ends = {
-            rank: end
+            rank: as_asked(states, rank)
             for rank, end in states.ended.items()
             if rank not in self._judged and end.step > self._survived_at_step and not end.is_clean
         }
         causes = {rank: end for rank, end in ends.items() if _is_cause(end)}
-        if ends:
+        if ends or states.signalled:
             due_s = now_s + (_GATHER_S if causes else _GATHER_WITHOUT_CAUSE_S)
             self._due_s = min(due_s, self._due_s or due_s)
             if now_s < self._due_s:
                 return None
         self._judged, self._due_s = set(states.ended), None
+        if states.halted_ns:
+            halted_ns = min(states.halted_ns.values())
+            ends = causes = {
+                rank: end
+                for rank, end in causes.items()
+                if rank not in states.halted_ns and (end.time_ns or halted_ns) < halted_ns
+            }
+        elif name := whole_job_signal(states):
+            # Gloo and NCCL abort a rank whose peer has gone.
+            causes = {
+                rank: end
+                for rank, end in causes.items()
+                if end.out_of_memory or not (end.cause == "unknown" or end.detail == "SIGABRT")
+            }
+            is_news, self._has_told_of_stop = not (self._has_told_of_stop or after_hang), True
+            if not causes:
+                return stop_finding(states, name) if is_news else None
         if not ends:
             return None
-        self._survived_at_step = max(end.step for end in ends.values()) + _SURVIVED_STEPS
+        self._survived_at_step = max(end.step for end in ends.values()) + SURVIVED_STEPS
         if after_hang:
             # Timeouts, watchdogs and the user's own kill are how a hang ends.
             causes = {rank: end for rank, end in causes.items() if end.cause == "exception"}
@@ -96,7 +121,7 @@ class Failure:
         took_others = len(suspects) < len(ends)
         is_fault = first.cause != "unknown" or first.out_of_memory or took_others
         severity: Severity = (
-            "critical" if is_fault and (took_others or not _is_terminated(first)) else "warning"
+            "critical" if is_fault and (took_others or not is_terminated(first)) else "warning"
         )
         what, advice = _account(first)
         evidence = {
@@ -116,9 +141,14 @@ class Failure:
         terminated = {rank: end for rank, end in ends.items() if rank not in lost_peer}
         first = min(ends.values(), key=_order)
         left = states.gone() - ends.keys()
-        # A launcher ends the other ranks when one exits with an error, and a scheduler ends them all.
-        if _is_terminated(first) and not left:
-            return self._first_of(terminated, ends)
+        # A launcher ends the other ranks when one exits with an error.
+        told_first = {
+            rank: end
+            for rank, end in terminated.items()
+            if rank in states.signalled and not states.signalled[rank].follows_an_exit
+        }
+        if (told_first or is_terminated(first)) and not left:
+            return self._first_of(told_first or terminated, ends)
         running = states.last_seen_s.keys() - states.gone()
         if left:
             suspects, what = left, "exited while the others were still training"
@@ -153,12 +183,8 @@ class Failure:
         )
 
 
-def _is_terminated(end: RankEnd) -> bool:
-    return end.cause == "signal" and end.detail in ("SIGTERM", "SIGINT", "SIGHUP")
-
-
 def _is_cause(end: RankEnd) -> bool:
-    return end.out_of_memory or not (_is_terminated(end) or _LOST_PEER.search(end.detail))
+    return end.out_of_memory or not (is_terminated(end) or _LOST_PEER.search(end.detail))
 
 
 def _order(end: RankEnd) -> tuple[bool, int, int]:
@@ -175,7 +201,7 @@ def _is_together(first: RankEnd, other: RankEnd) -> bool:
     if first.cause == "exception":
         return first.step == other.step
     if first.time_ns and other.time_ns:
-        return abs(first.time_ns - other.time_ns) < _TOGETHER_NS
+        return abs(first.time_ns - other.time_ns) < TOGETHER_NS
     return (_place(first), first.time_ns) == (_place(other), other.time_ns)
 
 
@@ -194,10 +220,10 @@ def _account(end: RankEnd) -> tuple[str, str]:
     if end.out_of_memory:
         advice = "Ask for more host memory, or use fewer data workers."
         return "was killed by the kernel (SIGKILL) for running out of memory", advice
-    if _is_terminated(end):
+    if is_terminated(end):
         return (
             f"was ended by {end.detail}",
-            "A scheduler sends that on a cancel, a time limit or a preemption.",
+            "The rest of the job was not told to stop, so look for what sent it on that node.",
         )
     if end.cause == "signal":
         return f"was killed by {end.detail}{where}", "Look at its last output, and at the node's kernel log."

@@ -20,6 +20,7 @@ from rankwatch_agent.detect.liveness.rank_states import (
     source_line,
     step_and_phase,
 )
+from rankwatch_agent.detect.liveness.stops import whole_job_signal
 
 # For a rank that is visibly at work.
 LONG_WORK_S = 1800.0
@@ -29,6 +30,7 @@ UNCLEAR_PATIENCE = 10
 _LATE_S = 10.0
 _TIMEOUT_SHARE = 0.8
 _MAX_GROUPS = 16
+_SHOWN_SUSPECT_GROUPS = 3
 
 _COMPILER = re.compile(
     r"/torch/_dynamo/convert_frame|/torch/_inductor/compile_|cpp_extension|/jax/_src/compiler"
@@ -66,6 +68,9 @@ class Hang:
     def judge(self, now_s: float) -> Finding | None:
         states = self._states
         if self._reported or not states.paused:
+            return None
+        # Peers may wait for a rank that left on request.
+        if states.gone() and (states.halted_ns or whole_job_signal(states)):
             return None
         limit_s = max(pause.limit_s for pause in states.paused.values())
         silent = {
@@ -150,14 +155,24 @@ class Hang:
     def _finding(self, verdict: _Verdict, paused: dict[Rank, RankPause], idle_s: float) -> Finding:
         suspects = in_order(verdict.suspects)
         groups = grouped(paused, lambda pause: (_position(pause), pause.step, pause.phase, pause.state))
-        peers = grouped({rank: pause for rank, pause in paused.items() if rank not in suspects}, _position)
-        sentences = [f"{self._states.describe(suspects)}{verdict.what}."]
-        for ranks in peers[:2]:
+        # The verdict's words fit only the suspects that stand where the first one does.
+        first = paused.get(verdict.suspects[0])
+        alike = [
+            rank
+            for rank in suspects
+            if rank not in paused or not first or _site(paused[rank]) == _site(first)
+        ]
+        others = grouped({rank: paused[rank] for rank in suspects if rank not in alike}, _site)
+        peers = grouped({rank: pause for rank, pause in paused.items() if rank not in suspects}, _site)
+        sentences = [f"{self._states.describe(alike)}{verdict.what}."]
+        for ranks in others[:_SHOWN_SUSPECT_GROUPS] + peers[:2]:
             pause, is_one = paused[ranks[0]], len(ranks) == 1
             verb = ("waits" if is_one else "wait") if _waits(pause) else "stands" if is_one else "stand"
             who = self._states.describe(ranks)
             where = f"{_collective(pause)}{source_line(pause.stack)}"
             sentences.append(f"R{who[1:]} {verb} in {step_and_phase(pause.step, pause.phase)}{where}.")
+        if unshown := [rank for ranks in others[_SHOWN_SUSPECT_GROUPS:] for rank in ranks]:
+            sentences.append(f"Elsewhere: {self._states.describe(in_order(unshown))}.")
         step = paused.get(suspects[0], paused[groups[0][0]]).step
         return Finding(
             # The message has the seconds in it, so an agent that replaces this one would word it anew.
@@ -201,6 +216,7 @@ def _stuck(
 def _deadlock(paused: dict[Rank, RankPause], groups: list[list[Rank]], idle_s: float) -> _Verdict:
     """Every rank waits in a collective."""
     suspects = _out_of_step(paused) or outliers(groups)
+    suspects = in_order(suspects)
     pause = paused[suspects[0]]
     what = f"{_place(pause)}, has waited for {idle_s:.0f} s{_collective(pause)}{source_line(pause.stack)}"
     if len(groups) == 1 and len(suspects) == len(paused):
@@ -225,6 +241,11 @@ def _out_of_step(paused: dict[Rank, RankPause]) -> list[Rank]:
 
 def _position(pause: RankPause) -> Hashable:
     return tuple((frame.file, frame.line) for frame in pause.stack)
+
+
+def _site(pause: RankPause) -> Hashable:
+    """What a message says of where a rank is."""
+    return pause.step, pause.phase, _collective(pause), source_line(pause.stack)
 
 
 def _pending(pause: RankPause) -> Collective | None:

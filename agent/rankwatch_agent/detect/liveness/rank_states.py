@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
 from rankwatch.liveness.stacks import users_frame
-from rankwatch.schema.liveness import Frame, RankEnd, RankPause, RankResumed
-from rankwatch.schema.records import RankExit, RankInfo, Source
+from rankwatch.schema.liveness import Frame, RankEnd, RankPause, RankSignal
+from rankwatch.schema.records import Event, RankInfo, Record, Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch_agent.detect.job import Job, in_order
 
@@ -14,6 +14,9 @@ Rank = int | None
 T = TypeVar("T")
 
 MISMATCH_ADVICE = "The ranks disagree on their collectives: look for a branch that only some of them take."
+# A job that trains on for this many steps has survived a failure or a signal.
+SURVIVED_STEPS = 100
+_HALT_EVENT, _HALT_STATUS = "rankwatch.halted", "65"
 
 
 class RankStates:
@@ -24,14 +27,23 @@ class RankStates:
         self.last_seen_s: dict[Rank, float] = {}
         self._just_seen: set[Rank] = set()
         self._instances: dict[Rank, str] = {}
-        self._nodes: dict[Rank, str] = {}
+        self.nodes: dict[Rank, str] = {}
+        self.signalled: dict[Rank, RankSignal] = {}
+        # When each rank that we halted said so, or ended.
+        self.halted_ns: dict[Rank, int] = {}
 
-    def observe(
-        self, source: Source, record: RankInfo | StepRecord | RankPause | RankResumed | RankEnd | RankExit
-    ) -> None:
+    def observe(self, source: Source, record: Record) -> None:
         rank = source.rank
+        if isinstance(record, Event):
+            if record.name == _HALT_EVENT:
+                self.halted_ns.setdefault(rank, record.time_ns)
+            return
         self._just_seen.add(rank)
-        if isinstance(record, StepRecord):
+        if isinstance(record, RankSignal):
+            self.signalled.setdefault(rank, record)
+        elif isinstance(record, StepRecord):
+            if rank in self.signalled and record.step > self.signalled[rank].step + SURVIVED_STEPS:
+                del self.signalled[rank]
             # An agent that replaces a dead one does not report the end of a pause that it never saw.
             if rank in self.paused and record.step >= self.paused[rank].step:
                 del self.paused[rank]
@@ -43,11 +55,13 @@ class RankStates:
         elif self._instances.setdefault(rank, record.instance_id) != record.instance_id:
             # A new process has taken the rank's place.
             self._instances[rank] = record.instance_id
-            self.ended.pop(rank, None)
+            for known in (self.ended, self.signalled, self.halted_ns):
+                known.pop(rank, None)
         if isinstance(record, RankEnd):
             self.ended.setdefault(rank, record)
-        if rank not in self.job.ranks:
-            self._nodes[rank] = source.node
+            if (record.cause, record.detail) == ("exit", _HALT_STATUS):
+                self.halted_ns.setdefault(rank, record.time_ns or record.last_progress_ns)
+        self.nodes[rank] = source.node
 
     def tick(self, now_s: float) -> None:
         self.last_seen_s.update(dict.fromkeys(self._just_seen, now_s))
@@ -63,8 +77,8 @@ class RankStates:
 
     def describe(self, ranks: list[Rank]) -> str:
         who = self.job.describe(ranks)
-        nameless = len(ranks) == 1 and ranks[0] not in self.job.ranks and ranks[0] in self._nodes
-        return f"{who} ({self._nodes[ranks[0]]})" if nameless else who
+        nameless = len(ranks) == 1 and ranks[0] not in self.job.ranks and ranks[0] in self.nodes
+        return f"{who} ({self.nodes[ranks[0]]})" if nameless else who
 
 
 def grouped(records: Mapping[Rank, T], key: Callable[[T], Hashable]) -> list[list[Rank]]:

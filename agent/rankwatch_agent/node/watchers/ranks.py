@@ -9,11 +9,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rankwatch.liveness.page import HEADER, PROGRESS_NS, SUFFIX, WATCHED, Header, Page, pages_folder
-from rankwatch.schema.liveness import RankEnd, RankResumed
+from rankwatch.liveness.page import HEADER, PROGRESS_NS, STEP, SUFFIX, WATCHED, Header, Page, pages_folder
+from rankwatch.schema.liveness import RankEnd, RankResumed, RankSignal
 from rankwatch.schema.records import RankInfo, Record, Source
 from rankwatch_agent.node.ranks.ending import describe_end, exit_code, oom_kills, open_pidfd
 from rankwatch_agent.node.ranks.pauses import Pauses
+from rankwatch_agent.node.ranks.signals import StopSignals, fatal_stop_signal
 from rankwatch_agent.node.watcher import WatchContext, Watcher
 
 _WAIT_S = 0.25
@@ -24,6 +25,8 @@ _LONGEST_GAP_S = 2.0
 _OOM_WINDOW_S = 30.0
 # The page of a rank that was killed, and that no agent came for.
 _ABANDONED_S = 24 * 3600.0
+# A signal this soon after the first exit was already on its way.
+_SAME_MOMENT_NS = 10_000_000
 
 
 class _Rank:
@@ -39,8 +42,11 @@ class _Rank:
         self.pidfd = pidfd if self.seen_alive else None
         page.words[WATCHED] = True
         self.pauses = Pauses(page, header)
+        self.signals = StopSignals(header, self.seen_alive)
+        self.was_signalled = False
 
     def close(self) -> None:
+        self.signals.close()
         self.page.close()
         if self.pidfd is not None:
             os.close(self.pidfd)
@@ -59,6 +65,7 @@ class Ranks(Watcher):
         self._ended: set[int | None] = set()
         self._adopted: list[Header] = []
         self._scanned_s, self._polled_s = -_SCAN_S, time.monotonic()
+        self._first_exit_ns: int | None = None
         self._oom_kills, self._oom_s = oom_kills(), -_OOM_WINDOW_S
 
     def observe(self, source: Source, record: RankInfo | RankEnd) -> None:
@@ -73,8 +80,9 @@ class Ranks(Watcher):
             yield from self._scan()
         waiting = select.poll()
         for rank in self._ranks.values():
-            if rank.pidfd is not None:
-                waiting.register(rank.pidfd, select.POLLIN)
+            for descriptor in (rank.pidfd, rank.signals.pipe):
+                if descriptor is not None:
+                    waiting.register(descriptor, select.POLLIN)
         waiting.poll(_WAIT_S * 1000)
         yield from self._ends()
         elapsed_s, self._polled_s = time.monotonic() - self._polled_s, time.monotonic()
@@ -91,8 +99,22 @@ class Ranks(Watcher):
     def _ends(self) -> Iterator[tuple[Source, Record]]:
         now_ns = time.time_ns()
         gone = [rank for rank in self._ranks.values() if not rank.page.rank_is_alive()]
-        codes = [exit_code(rank.pid, rank.pidfd) for rank in gone]
+        # Before any waiting, in which the launcher would signal the others.
+        signals = {rank: rank.signals.handled() for rank in self._ranks.values()}
         if gone:
+            for rank in signals:
+                if rank.seen_alive and not rank.was_signalled:
+                    signals[rank] = signals[rank] or rank.signals.pending()
+        codes = [exit_code(rank.pid, rank.pidfd) for rank in gone]
+        for rank, code in zip(gone, codes, strict=True):
+            signals[rank] = signals[rank] or (None if rank.was_signalled else fatal_stop_signal(code))
+        is_late = now_ns - (self._first_exit_ns or now_ns) > _SAME_MOMENT_NS
+        for rank, name in signals.items():
+            if name:
+                rank.was_signalled = True
+                yield rank.source, RankSignal(name, now_ns, rank.page.words[STEP], is_late)
+        if gone:
+            self._first_exit_ns = self._first_exit_ns or now_ns
             self._count_oom_kills()
         for rank, code in zip(gone, codes, strict=True):
             oom_killed = time.monotonic() - self._oom_s < _OOM_WINDOW_S
@@ -118,6 +140,8 @@ class Ranks(Watcher):
         for page, header in sorted(others, key=lambda other: not (other[1] and other[1].source)):
             if header and self._is_ours(header):
                 self._adopted.append(header)
+                if header.process_start_ns > (self._first_exit_ns or 0):
+                    self._first_exit_ns = None
                 rank = self._ranks[page.path] = _Rank(
                     replace(self.context.source, rank=header.rank), page, header
                 )

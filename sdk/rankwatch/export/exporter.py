@@ -1,5 +1,6 @@
 """The export thread: everything between the queue and the agent happens here, off the training thread."""
 
+import itertools
 import signal
 import threading
 import time
@@ -20,6 +21,7 @@ from rankwatch.settings.load import Settings
 
 _METRICS_PERIOD_S = 5.0
 _RETRY_S = 0.25
+_PORTION_BYTES = 2 << 20
 # Together with leaving the rest for the sidecar, exit takes under two seconds.
 _EXIT_WAIT_S = 1.2
 _DEVICE_WAIT_S = 0.5
@@ -141,6 +143,12 @@ class Exporter:
             self._rendezvous = None
 
     def _flush(self, last: bool) -> bool:
+        # A large backlog goes out in portions while the agent takes them, so it is never held twice.
+        while self._queue.held_bytes > _PORTION_BYTES and not self._abandoned:
+            with self._encoding:
+                has_more = self._encode_ready(most=1)
+            if not (has_more and self._delivery.send(lambda: self._abandoned)):
+                break
         with self._encoding:
             self._encode(last)
         self.undelivered_bytes = self._delivery.outbox_bytes
@@ -163,11 +171,14 @@ class Exporter:
             self._delivery.add(self._encoder.requests([self._origin.coverage_record(dropped)]))
             self._delivery.add([self._encoder.metrics(dropped)])
 
-    def _encode_ready(self) -> None:
-        for portion in self._queue.take_ready():
+    def _encode_ready(self, most: int | None = None) -> bool:
+        """`most` portions. Returns whether there were any."""
+        portion = None
+        for portion in itertools.islice(self._queue.take_ready(), most):
             self._delivery.add(
                 self._encoder.requests([record for item in portion for record in self._built(item)])
             )
+        return portion is not None
 
     def _built(self, item: Record | Late) -> list[Record]:
         if isinstance(item, Record):

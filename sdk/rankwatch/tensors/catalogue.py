@@ -4,6 +4,9 @@ It holds no tensor and no address. Each reading gathers the live objects anew, a
 which of them make up a table. So what is out of date can at worst be a name, and then it is listed again.
 """
 
+import itertools
+import operator
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +47,7 @@ class _Entry(NamedTuple):
     marks: Any
     types: list[type]
     # The positions of the rows among the gathered objects; None where they are the first ones, in order.
-    positions: list[int] | None
+    positions: Sequence[int] | None
     outlines: bytes
     listing: Listing
 
@@ -73,15 +76,29 @@ class Catalogue:
         self._entries.pop(key, None)
         watched = listed()
         listing, measurement = read(watched)
-        position_of = {id(each): at for at, each in reversed(list(enumerate(gathered)))}
-        positions = [position_of.get(id(each.tensor), -1) for each in watched]
+        positions = _positions([each.tensor for each in watched], gathered)
         if (
-            -1 not in positions
+            positions is not None
             and (measurement.outlines or not watched)
             and len(self._entries) < _MAX_ENTRIES
         ):
-            is_prefix = positions == list(range(len(positions)))
+            is_prefix = all(map(operator.eq, positions, itertools.count()))
             self._entries[key] = _Entry(
                 marks, types, None if is_prefix else positions, measurement.outlines, listing
             )
         return listing, measurement
+
+
+def ids_of(objects: Sequence[Any]) -> "array[int]":
+    """Packed, since a list of so many integers would take five times the memory."""
+    return array("Q", map(id, objects))
+
+
+def _positions(tensors: list[Any], gathered: list[Any]) -> Sequence[int] | None:
+    """The first place of each tensor. None if one is not there."""
+    known, first = np.unique(np.frombuffer(ids_of(gathered), np.uint64), return_index=True)
+    wanted = np.frombuffer(ids_of(tensors), np.uint64)
+    at = np.searchsorted(known, wanted)
+    if (at == len(known)).any() or (known[at] != wanted).any():
+        return None
+    return array("I", first[at].astype(np.uint32).tobytes())

@@ -35,9 +35,7 @@ class Optimized(NamedTuple):
         watched, last, info = [], [], self.info
         for key, value in self.state.items():
             if ndim := getattr(value, "ndim", None):
-                shape = tuple(self.local(value).shape)
-                # One tuple serves both.
-                shape = info.shape if shape == info.shape else shape
+                shape = shared_shape(self.local(value).shape)
                 # Factored state, as Adafactor's, has no element for each of the parameter's.
                 offset = info.offset if shape == info.shape else None
                 name, dtype = f"{info.name}:{key}", dtype_name(value.dtype)
@@ -45,6 +43,10 @@ class Optimized(NamedTuple):
             elif scalars and ndim == 0 and not isinstance(value, np.generic):
                 last.append(Watched(TensorInfo(f"{info.name}:{key}", dtype_name(value.dtype), ()), value))
         return watched + last
+
+
+# Thousands of tensors have a few shapes.
+shared_shape = functools.lru_cache(maxsize=1024)(tuple)
 
 
 @functools.cache

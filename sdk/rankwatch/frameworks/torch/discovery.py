@@ -1,6 +1,7 @@
 """Finds the models whose parameters an optimizer holds, and names them as the user does."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -139,7 +140,7 @@ def places(roots: Iterable[tuple[str, nn.Module]]) -> list[Place]:
             if id(parameter) not in seen or layout.flattens:
                 seen.add(id(parameter))
                 names.add(prefix + name)
-                attribute = name.rpartition(".")[2]
+                attribute = sys.intern(name.rpartition(".")[2])
                 found.append(Place(prefix + name, weakref.ref(owner), attribute, layout, position))
     return found
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from rankwatch.schema.records import Axis
 from rankwatch.schema.tensors import Replicas, TensorInfo
-from rankwatch.tensors.watched import MASTER, Optimized, Watched, dtype_name
+from rankwatch.tensors.watched import MASTER, Optimized, Watched, dtype_name, shared_shape
 
 DISCOVERY = "model discovery"
 
@@ -197,4 +197,4 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def describe(name: str, tensor: torch.Tensor, spread: Spread = WHOLE) -> Watched:
     part = getattr(tensor, "_local_tensor", tensor)
-    return Watched(TensorInfo(name, dtype_name(part.dtype), tuple(part.shape), *spread), tensor)
+    return Watched(TensorInfo(name, dtype_name(part.dtype), shared_shape(part.shape), *spread), tensor)

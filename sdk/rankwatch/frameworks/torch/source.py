@@ -32,7 +32,7 @@ from rankwatch.safety import guard
 from rankwatch.schema.tensors import Replicas
 from rankwatch.session.recorder import Recorder
 from rankwatch.tensors import native
-from rankwatch.tensors.catalogue import Catalogue, Listing, Reading, read
+from rankwatch.tensors.catalogue import ids_of, Catalogue, Listing, Reading, read
 from rankwatch.tensors.torch_tensors import unobserved
 from rankwatch.tensors.watched import ALL, Optimized, TensorSource, Watched
 
@@ -197,7 +197,7 @@ class TorchSource(TensorSource):
             for _, owner, attribute, layout, _, _ in self.places
         ]
         gathered += self._in_groups()
-        reading = self._catalogue.read("weights", gathered, _ids(gathered), self.weights)
+        reading = self._catalogue.read("weights", gathered, ids_of(gathered), self.weights)
         self.weight_listing = reading[0]
         return reading
 
@@ -209,7 +209,7 @@ class TorchSource(TensorSource):
             owners += optimizer.state
             states += [each for each in optimizer.state.values() if isinstance(each, dict)]
         gathered = list(_flattened(map(dict.values, states)))
-        marks = _ids(owners), list(map(len, states)), list(_flattened(states))
+        marks = ids_of(owners), list(map(len, states)), list(_flattened(states))
         return self._catalogue.read("state", gathered, marks, self.state)
 
     def read_gradients(self, optimizer: Any) -> Reading:
@@ -219,7 +219,7 @@ class TorchSource(TensorSource):
         with torch._C.DisableTorchFunction():
             gathered = list(map(_GRADIENT_OF, parameters))
         return self._catalogue.read(
-            id(optimizer), gathered, _ids(parameters), lambda: self.gradients(optimizer)
+            id(optimizer), gathered, ids_of(parameters), lambda: self.gradients(optimizer)
         )
 
     def read_unoptimized(self) -> Reading:
@@ -364,10 +364,6 @@ def _no_collections() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
-
-
-def _ids(objects: list[Any]) -> "array[int]":
-    return array("Q", map(id, objects))
 
 
 def _loose(parameter: torch.Tensor) -> Spread:

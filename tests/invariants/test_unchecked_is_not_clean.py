@@ -3,8 +3,8 @@
 from rig import cli, run_job
 
 
-def summary(job):
-    listed = cli("findings", job.runs)
+def summary(job, *flags):
+    listed = cli("findings", job.runs, *flags)
     assert listed.returncode == 0, listed.stdout + listed.stderr
     return " ".join(listed.stdout.split())
 
@@ -20,11 +20,14 @@ def test_the_summary_counts_checks_and_names_a_rank_that_was_not_watched(tmp_pat
     """
     job = run_job(tmp_path, script, ranks=2, env={"RANKWATCH_INTERVAL": 4}, rank_env={1: {"RANKWATCH": None}})
 
-    checked, not_checked = summary(job).split("Not checked")
+    checked, not_checked = summary(job, "--coverage").split("Not checked")
     assert "1 rank, 9 steps Nothing wrong in what was checked." in checked
-    assert "weights 3 times" in checked
+    assert "weights 3 times (33% of steps)" in checked
     assert "weights between steps 2 times" in checked
     assert "everything on rank 1" in not_checked
+    brief = summary(job)
+    assert "on 33% of steps" in brief and "everything on rank 1" in brief and "Set RANKWATCH=1" in brief
+    assert "activation checkpointing" in not_checked and "activation checkpointing" not in brief
 
 
 def test_odd_tensors_are_measured_or_named_as_skipped(tmp_path):
@@ -51,7 +54,7 @@ def test_odd_tensors_are_measured_or_named_as_skipped(tmp_path):
     job = run_job(tmp_path, script, env={"RANKWATCH_INTERVAL": 1})
 
     assert job.findings() == []
-    not_checked = summary(job).split("Not checked")[1]
+    not_checked = summary(job, "--coverage").split("Not checked")[1]
     assert [word.strip(",") for word in not_checked.split() if word.startswith("odd.")] == ["odd.on_meta"]
 
 

@@ -1,10 +1,12 @@
 """What a run's ranks checked and what they left out, gathered over all ranks and attempts."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rankwatch.schema.agent import AgentGaps
-from rankwatch.schema.records import STEPS_SEEN, Coverage, RankExit, RankInfo
+from rankwatch.schema.checkpoints import SaveEnded
+from rankwatch.schema.records import NOT_BY_STEP, STEPS_SEEN, Coverage, RankExit, RankInfo
+from rankwatch_agent.analysis.history import Timeline
 from rankwatch_agent.detect.job import in_order
 from rankwatch_agent.store.run_folder import Run
 
@@ -20,6 +22,8 @@ class Check:
     # The most that one rank covered at one time; 0 where the check is not of tensors.
     tensors: int
     ranks: list[_Rank]
+    # Of a rank's steps, on the rank where that is least; None where it does not go by steps.
+    share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -37,18 +41,23 @@ class RunCoverage:
     steps: int
     checks: list[Check]
     gaps: list[Gap]
+    # Why the record itself is incomplete. It says nothing of what came after.
+    breaks: list[str] = field(default_factory=list)
 
 
 def run_coverage(run: Run) -> RunCoverage:
     latest: dict[tuple[int, _Rank], Coverage] = {}
     world_sizes: dict[tuple[int, _Rank], int] = {}
     exited = set()
-    for source, record in run.records(RankInfo, Coverage, RankExit):
+    saves: Counter[_Rank] = Counter()
+    for source, record in run.records(RankInfo, Coverage, RankExit, SaveEnded):
         key = (source.attempt, source.rank)
         if isinstance(record, RankInfo):
             world_sizes[key] = record.world_size or 1
         elif isinstance(record, Coverage):
             latest[key] = record
+        elif isinstance(record, SaveEnded):
+            saves[source.rank] += 1
         else:
             exited.add(key)
 
@@ -77,14 +86,37 @@ def run_coverage(run: Run) -> RunCoverage:
     for what, count in run.dropped().items():
         gaps[f"{count:,} {what}", "no longer in the run folder"] = set()
 
-    steps = max(counts.pop(STEPS_SEEN, Counter()).values(), default=0)
+    # A rank sends its totals only now and then, so those of one that was killed lag behind.
+    counted_steps = counts.pop(STEPS_SEEN, Counter())
+    steps = counted_steps + _uncounted_steps(run, world_sizes.keys() - exited, latest)
+    if saves:
+        counts["checkpoint saves"] |= saves
+
+    def share(name: str) -> float | None:
+        shares = [count / counted_steps[rank] for rank, count in counts[name].items() if counted_steps[rank]]
+        return min(*shares, 1.0) if shares and name not in NOT_BY_STEP else None
+
     return RunCoverage(
         ranks=in_order(ranks),
         attempts=len({attempt for attempt, _ in world_sizes}),
-        steps=steps,
+        steps=max(steps.values(), default=0),
         checks=[
-            Check(name, min(by.values()), max(by.values()), tensors[name], in_order(by))
+            Check(name, min(by.values()), max(by.values()), tensors[name], in_order(by), share(name))
             for name, by in counts.items()
         ],
         gaps=[Gap(what, why, in_order(on)) for (what, why), on in gaps.items()],
+        breaks=list(dict.fromkeys(gap.why for gap in run.gaps())),
     )
+
+
+def _uncounted_steps(
+    run: Run, unfinished: set[tuple[int, _Rank]], latest: dict[tuple[int, _Rank], Coverage]
+) -> Counter[_Rank]:
+    timeline = Timeline()
+    for source, record in run.records(*Timeline.wants) if unfinished else ():
+        timeline.add(source, record)
+    uncounted: Counter[_Rank] = Counter()
+    for attempt, rank in unfinished:
+        done = sum(one.steps(rank) for key, one in timeline.trainings.items() if key.attempt == attempt)
+        uncounted[rank] += max(done - latest.get((attempt, rank), Coverage()).checked.get(STEPS_SEEN, 0), 0)
+    return uncounted

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwatch.schema.checkpoints import LOAD, SAVE
+from rankwatch.schema.history import Restored
 from rankwatch.schema.liveness import COMPILE, EVALUATION, RankEnd, RankPause
 from rankwatch.schema.records import RankExit, RankInfo, Record, Source, Span
 from rankwatch.schema.steps import DATA, StepRecord
+from rankwatch_agent.analysis.history import Timeline, TrainingKey
 from rankwatch_agent.store.run_folder import Run
 
 LABELS = {
@@ -48,16 +50,19 @@ class _Attempt:
     end_ns: int = 0
     has_failed: bool = False
     exited: set[int | None] = field(default_factory=set)
-    # (how often the count has started again, step) -> its earliest start, its latest end, each of _LOSSES,
-    # and its time before the forward pass where no loader is timed. Each is the most on any rank, since
-    # the others wait for that one.
-    steps: dict[tuple[int, int], list[float]] = field(default_factory=dict)
-    latest: dict[int | None, tuple[int, int]] = field(default_factory=dict)
+    # (training, how often its count has started again, step) -> its earliest start, its latest end, each of
+    # _LOSSES, and its time before the forward pass where no loader is timed. Each is the most on any rank,
+    # since the others wait for that one.
+    steps: dict[tuple[int, int, int], list[float]] = field(default_factory=dict)
+    latest: dict[int | None, dict[int, tuple[int, int]]] = field(default_factory=lambda: defaultdict(dict))
+    last_start_ns: dict[int | None, int] = field(default_factory=dict)
     checkpoint_spans: list[tuple[int, int]] = field(default_factory=list)
 
-    def add_step(self, rank: int | None, record: StepRecord) -> None:
-        lap, number = self.latest.get(rank, (0, -1))
-        key = self.latest[rank] = (lap + (record.step <= number), record.step)
+    def add_step(self, rank: int | None, training: int, record: StepRecord) -> None:
+        lap, number = self.latest[rank].get(training, (0, -1))
+        self.latest[rank][training] = (lap + (record.step <= number), record.step)
+        key = (training, *self.latest[rank][training])
+        self.last_start_ns[rank] = record.start_ns
         seconds = record.seconds.get
         blocked_s, evaluation_s = seconds(SAVE, 0) + seconds(LOAD, 0), seconds(EVALUATION, 0)
         is_inferred = bool(record.phases) and record.phases[0][:2] == (DATA, 0)
@@ -73,17 +78,19 @@ class _Attempt:
 class Ledger:
     """Takes a run's records in any order of ranks."""
 
-    wants = (RankInfo, StepRecord, RankExit, RankEnd, RankPause, Span)
+    wants = (RankInfo, StepRecord, RankExit, RankEnd, RankPause, Span, Restored)
 
     def __init__(self) -> None:
         self._attempts: dict[int, _Attempt] = defaultdict(_Attempt)
+        self.timeline = Timeline()
 
     def add(self, source: Source, record: Record) -> None:
         if not isinstance(record, self.wants):
             return
+        self.timeline.add(source, record)
         attempt = self._attempts[source.attempt]
         if isinstance(record, StepRecord):
-            attempt.add_step(source.rank, record)
+            attempt.add_step(source.rank, source.training, record)
         elif isinstance(record, RankInfo):
             attempt.start_ns = min(attempt.start_ns, record.process_start_ns)
         elif isinstance(record, RankExit):
@@ -93,36 +100,38 @@ class Ledger:
             attempt.has_failed |= not record.is_clean
             attempt.exited.add(source.rank)
             attempt.end_ns = max(attempt.end_ns, record.time_ns or record.last_progress_ns)
+            training = self.timeline.under_way(source).training
             for brief in record.last_steps:
-                if brief.step > attempt.latest.get(source.rank, (0, -1))[1]:
-                    attempt.add_step(
-                        source.rank, StepRecord(step=brief.step, start_ns=brief.start_ns, end_ns=brief.end_ns)
-                    )
+                is_new = brief.step > attempt.latest[source.rank].get(training, (0, -1))[1]
+                if is_new and brief.start_ns >= attempt.last_start_ns.get(source.rank, 0):
+                    step = StepRecord(step=brief.step, start_ns=brief.start_ns, end_ns=brief.end_ns)
+                    attempt.add_step(source.rank, training, step)
         elif isinstance(record, RankPause):
             attempt.end_ns = max(attempt.end_ns, record.time_ns)
         elif isinstance(record, Span) and record.name in ("checkpoint.save", "checkpoint.load"):
             attempt.checkpoint_spans.append((record.start_ns, record.end_ns))
 
     def result(self) -> Goodput | None:
-        attempts = [attempt for _, attempt in sorted(self._attempts.items()) if attempt.end_ns]
-        if not any(attempt.steps for attempt in attempts):
+        attempts = {number: attempt for number, attempt in sorted(self._attempts.items()) if attempt.end_ns}
+        if not any(attempt.steps for attempt in attempts.values()):
             return None
         seconds = dict.fromkeys(LABELS, 0.0)
         repeated_steps, clock_ns = 0, None
-        for index, attempt in enumerate(attempts):
-            rows = np.array([attempt.steps[key] for key in sorted(attempt.steps)], float).reshape(-1, 7)
+        for number, attempt in attempts.items():
+            keys = sorted(attempt.steps, key=lambda key: attempt.steps[key][1])
+            rows = np.array([attempt.steps[key] for key in keys], float).reshape(-1, 7)
             start_ns = min(attempt.start_ns, *rows[:1, 0], attempt.end_ns)
             if clock_ns is not None:
                 seconds["down"] += max(start_ns - clock_ns, 0) / 1e9
                 start_ns = max(start_ns, clock_ns)
             clock_ns = max(attempt.end_ns, start_ns)
-            # Work is lost from the step on which any later attempt resumed.
-            resumed_at = min(
-                (min(later.steps)[1] for later in attempts[index + 1 :] if later.steps), default=math.inf
-            )
-            is_repeated = np.array([step >= resumed_at for _, step in sorted(attempt.steps)], bool)
+            trainings = np.array([key[0] for key in keys], np.int64)
+            since = {
+                of: self.timeline.repeated_from(TrainingKey(number, of)) for of in set(trainings.tolist())
+            }
+            is_repeated = np.array([step >= since[training] for training, _, step in keys], bool)
             repeated_steps += int(is_repeated.sum())
-            _account(seconds, attempt, rows, is_repeated, start_ns, clock_ns)
+            _account(seconds, attempt, rows, trainings, is_repeated, start_ns, clock_ns)
         return Goodput(sum(seconds.values()), seconds, repeated_steps)
 
 
@@ -130,6 +139,7 @@ def _account(
     seconds: dict[str, float],
     attempt: _Attempt,
     rows: NDArray[np.float64],
+    trainings: NDArray[np.int64],
     is_repeated: NDArray[np.bool_],
     start_ns: float,
     end_ns: float,
@@ -143,10 +153,13 @@ def _account(
         lost_s = np.minimum(rows[:, column], left_s)
         seconds[name] += float(lost_s.sum())
         left_s -= lost_s
-    stalled_s = _excess_s(left_s)
+    # Each training has its own pace, and its first step includes setting it up.
+    stalled_s, is_first = np.zeros_like(left_s), np.zeros(len(left_s), bool)
+    for training, first in zip(*np.unique(trainings, return_index=True), strict=True):
+        stalled_s[trainings == training], is_first[first] = _excess_s(left_s[trainings == training]), True
     left_s -= stalled_s
-    seconds["start_up"] += float(stalled_s[:1].sum())
-    seconds["stalls"] += float(stalled_s[1:].sum())
+    seconds["start_up"] += float(stalled_s[is_first].sum())
+    seconds["stalls"] += float(stalled_s[~is_first].sum())
     seconds["repeated"] += float(left_s[is_repeated].sum())
     seconds["productive"] += float(left_s[~is_repeated].sum())
     ended_well = not attempt.has_failed and attempt.exited >= attempt.latest.keys()

@@ -1,10 +1,10 @@
 """The saves of a stored run, and which of them is safe to resume from."""
 
-import itertools
 import os
-from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
+from rankwatch.probes.save_notes import content_keys
 from rankwatch.schema.checkpoints import (
     GOOD_VERDICTS,
     SAVE,
@@ -15,13 +15,10 @@ from rankwatch.schema.checkpoints import (
     SaveBegan,
     SaveEnded,
 )
-from rankwatch.schema.findings import Finding
-from rankwatch.schema.steps import StepRecord
+from rankwatch_agent.analysis.history import GOOD, History, Standing, TrainingKey, inherited, worst
 from rankwatch_agent.node.saves.location import is_remote, locate
 from rankwatch_agent.store.run_folder import Run
 
-# These stop a job and leave its weights as they were.
-_HARMLESS_KINDS = ("hang", "rank_failure")
 # Of several nodes' verdicts on one save, the later in this list stands.
 _GRAVITY = (UNCHECKED, "valid", "unverified", "incomplete", "corrupt")
 
@@ -41,40 +38,57 @@ class Save:
     verdict: str = UNCHECKED
     problems: list[str] = field(default_factory=list)
     can_resume: bool = True
-    # Why it may hold a fault of training, however intact its files are.
-    suspect: str | None = None
+    standing: Standing = GOOD
     stamp: FileStamp | None = None
+    training: int = 0
+    # Its training's number in the attempt that first began it.
+    line: int = 0
+    content: list[str] = field(default_factory=list)
+
+    @property
+    def key(self) -> TrainingKey:
+        return TrainingKey(self.attempt, self.training)
+
+    @property
+    def suspect(self) -> str | None:
+        """Why it may hold a fault of training, however intact its files are."""
+        return self.standing.reason
 
     @property
     def good(self) -> bool:
-        return self.verdict in GOOD_VERDICTS and self.suspect is None
+        return self.verdict in GOOD_VERDICTS and self.standing == GOOD
 
+    @property
+    def is_out_of_sight(self) -> bool:
+        """Nothing is at its path: it was deleted, or this machine does not have that disk."""
+        return self.location is None and not is_remote(self.path) and not os.path.lexists(self.path)
 
-@dataclass(frozen=True)
-class Taint:
-    """In one attempt, what was saved after `clean_step` may hold a fault."""
-
-    clean_step: int
-    clean_ns: int
-    end_ns: int
-    reason: str
+    def to_json(self) -> dict[str, Any]:
+        """As `rankwatch checkpoint list --json` prints it."""
+        facts = ("path", "location", "attempt", "training", "step", "verdict", "problems")
+        standing = {"standing": self.standing.word, "reason": self.standing.reason}
+        return {**{name: getattr(self, name) for name in facts}, **standing}
 
 
 def list_saves(run: Run) -> list[Save]:
     """Oldest first."""
-    return _saves_and_taints(run)[0]
+    return saves_of(History(run))
 
 
-def last_good(saves: list[Save], before_step: int | None = None) -> Save | None:
-    """The newest that is intact, still there and not suspect, as is every other file of its step."""
-    spoiled = {(save.attempt, save.step) for save in saves if save.problems and save.location}
+def last_good(saves: list[Save], before_step: int | None = None, out_of_sight: bool = False) -> Save | None:
+    """The newest that is intact, good and still there, as is every other file of its step.
+
+    Pass the saves of one training. With `out_of_sight`, it is the newest of those that cannot be seen here.
+    """
+    damaged = {(save.key, save.step) for save in saves if save.problems and (save.location or out_of_sight)}
+    newest_at = {save.path: save for save in saves}
     usable = [
         save
         for save in saves
         if save.good
         and save.holds_weights
-        and save.location
-        and (save.attempt, save.step) not in spoiled
+        and (save.is_out_of_sight and newest_at[save.path] is save if out_of_sight else save.location)
+        and (save.key, save.step) not in damaged
         and (before_step is None or save.step < before_step)
     ]
     return max(
@@ -82,28 +96,74 @@ def last_good(saves: list[Save], before_step: int | None = None) -> Save | None:
     )
 
 
+def where_to_resume(saves: list[Save]) -> str:
+    """A sentence on the saves of one training."""
+    if good := last_good(saves):
+        return f"Last good checkpoint: {good.location} (step {good.step})"
+    if unseen := last_good(saves, out_of_sight=True):
+        return (
+            f"The last good checkpoint was {unseen.path} (step {unseen.step}), but it is not visible"
+            " from here: it is on another machine, or was moved or deleted."
+        )
+    if not any(save.holds_weights for save in saves):
+        return "No save was seen, so there is no checkpoint to offer."
+    if all(save.is_out_of_sight and not save.problems for save in saves) and any(
+        save.standing == GOOD for save in saves
+    ):
+        return "Its saves were not verified and are not visible from here."
+    return "No checkpoint is both whole and from before the fault."
+
+
 class Veto:
     """Gives the reason, if a run has one, not to resume from the checkpoint at a path."""
 
-    def __init__(self, run: Run) -> None:
-        self._saves, self._taints = _saves_and_taints(run)
+    def __init__(self, run: Run, training: int | None = None) -> None:
+        self._history = History(run)
+        self._training = training
+        self.saves = saves_of(self._history)
 
     def __call__(self, path: str) -> str | None:
-        real = path if is_remote(path) else os.path.realpath(path)
-        saves = [save for save in self._saves if save.location and _is_within(save.location, real)]
-        # A copy has another place and time, and still its name.
-        name = os.path.basename(real)
-        saves = saves or [save for save in self._saves if name in save.path.split("/")[-2:]][-1:]
+        saves = self.saves_at(path)
+        if self._training is not None and not any(save.line == self._training for save in saves):
+            return f"it is not a save of training {self._training}"
+        if reason := worst(*(save.standing for save in saves)).reason:
+            return reason
         for save in saves:
-            if save.suspect or (save.verdict == "corrupt" and save.location):
-                return save.suspect or f"the run found it corrupt: {save.problems[0]}"
-        if saves or is_remote(path):
+            if save.verdict == "corrupt" and save.location:
+                return f"the run found it corrupt: {save.problems[0]}"
+        if saves:
             return None
-        modified_ns = os.stat(real).st_mtime_ns
-        return next(
-            (taint.reason for taint in self._taints.values() if taint.clean_ns < modified_ns <= taint.end_ns),
-            None,
-        )
+        if is_remote(path):
+            # Its time is not known, so it may be from the gap.
+            return next((f"the run's record has a gap: {gap.why}" for gap in self._history.gaps), None)
+        return self._history.standing_at(_modified_ns(path)).reason
+
+    def out_of_sight(self) -> str | None:
+        """Says so where the run has good saves, and none can be seen here."""
+        saves = [save for save in self.saves if self._training in (None, save.line)]
+        unseen = None if last_good(saves) else last_good(saves, out_of_sight=True)
+        if unseen is None:
+            return None
+        return f"the run's last good save, {unseen.path} (step {unseen.step}), is not visible from here"
+
+    def saves_at(self, path: str) -> list[Save]:
+        """By place, and for a copy by content."""
+        real = path if is_remote(path) else os.path.realpath(path)
+        if saves := [save for save in self.saves if save.location and _is_within(save.location, real)]:
+            return saves
+        keys, name = set(content_keys(real)), os.path.basename(real)
+        named = [save for save in self.saves if name in save.path.split("/")[-2:]]
+        # Saves of a frozen model share some files, so the most in common wins, and then the name.
+        shared = [save for save in self.saves if keys.intersection(save.content)]
+        shared.sort(key=lambda save: (len(keys.intersection(save.content)), save in named, save.start_ns))
+        # The first release recorded no content.
+        return shared[-1:] or [save for save in named if not save.content and not self._history.gaps][-1:]
+
+
+def _modified_ns(path: str) -> int:
+    """A folder's own time does not change when its files are written again."""
+    inside = [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else []
+    return max(os.stat(each).st_mtime_ns for each in [path, *inside])
 
 
 def _is_within(location: str, path: str) -> bool:
@@ -111,21 +171,28 @@ def _is_within(location: str, path: str) -> bool:
     return location == path or location.startswith(path + "/")
 
 
-def _saves_and_taints(run: Run) -> tuple[list[Save], dict[int, Taint]]:
-    by_key: dict[tuple[int, str, int], Save] = {}
-    loads: list[tuple[int, LoadEnded]] = []
-    for source, record in run.records(SaveBegan, SaveEnded, LoadEnded, CheckpointChecked):
+def saves_of(history: History) -> list[Save]:
+    """Oldest first."""
+    by_key: dict[tuple[TrainingKey, str, int], Save] = {}
+    by_number: dict[tuple[int, int | None, int, int], Save] = {}
+    loads: list[tuple[TrainingKey, LoadEnded]] = []
+    for source, record in history.run.records(SaveBegan, SaveEnded, LoadEnded, CheckpointChecked):
+        key = TrainingKey(source.attempt, source.training)
         if isinstance(record, LoadEnded):
-            loads.append((source.attempt, record))
+            loads.append((key, record))
         elif isinstance(record, CheckpointChecked):
-            if record.operation == SAVE and (save := by_key.get((source.attempt, record.path, record.step))):
+            if record.operation == SAVE and (save := by_key.get((key, record.path, record.step))):
                 _note_verdict(save, record)
         elif isinstance(record, SaveBegan | SaveEnded):
             began = record.began if isinstance(record, SaveEnded) else record
-            new = Save(began.path, source.attempt, began.step, began.start_ns, began.holds_weights)
-            save = by_key.setdefault((source.attempt, began.path, began.step), new)
+            # A save in the background can end after the next training has begun.
+            own = (source.attempt, source.rank, began.number, began.start_ns)
+            if own not in by_number:
+                new = Save(began.path, source.attempt, began.step, began.start_ns, began.holds_weights)
+                new.training, new.line = source.training, history.timeline.line(key)
+                by_number[own] = by_key.setdefault((key, began.path, began.step), new)
             if isinstance(record, SaveEnded):
-                _note_end(save, source.rank, record)
+                _note_end(by_number[own], source.rank, record)
     saves = sorted(by_key.values(), key=lambda save: (save.attempt, save.start_ns))
     newest_at = {save.path: save for save in saves}
     for save in saves:
@@ -134,19 +201,22 @@ def _saves_and_taints(run: Run) -> tuple[list[Save], dict[int, Taint]]:
             save.location = locate(save.path, save.stamp)
         elif newest_at[save.path] is save and (is_remote(save.path) or os.path.exists(save.path)):
             save.location = save.path
+        save.standing = history.standing(save.key, save.step, save.start_ns)
+    _inherit_through_files(history, saves, loads)
+    return saves
 
-    taints = _taints(run)
-    for attempt, own in itertools.groupby(saves, key=lambda save: save.attempt):
-        taint, loaded = taints.get(attempt), [load for of, load in loads if of == attempt]
-        ancestor = next(
-            (save for save in saves if save.suspect and any(_was_loaded(save, load) for load in loaded)), None
-        )
-        for save in own:
-            if taint and save.step > taint.clean_step:
-                save.suspect = taint.reason
-            elif ancestor:
-                save.suspect = f"its attempt resumed from {ancestor.path}, which may hold a fault"
-    return saves, taints
+
+def _inherit_through_files(
+    history: History, saves: list[Save], loads: list[tuple[TrainingKey, LoadEnded]]
+) -> None:
+    """Where the ranks could not say which save a training went on from, any that it loaded counts."""
+    restored = {key for key, training in history.timeline.trainings.items() if training.restores}
+    for key, load in sorted(loads, key=lambda pair: (pair[0].attempt, pair[1].start_ns)):
+        loaded = (save for save in saves if save.standing != GOOD and _was_loaded(save, load))
+        if key not in restored and (ancestor := next(loaded, None)):
+            for save in saves:
+                if save.key == key and save.start_ns > load.start_ns:
+                    save.standing = worst(save.standing, inherited(ancestor.standing, ancestor.path))
 
 
 def _was_loaded(save: Save, load: LoadEnded) -> bool:
@@ -159,6 +229,7 @@ def _was_loaded(save: Save, load: LoadEnded) -> bool:
 
 def _note_end(save: Save, rank: int | None, ended: SaveEnded) -> None:
     save.ranks += [] if rank is None else [rank]
+    save.content += [key for key in ended.content if key not in save.content]
     seconds = (ended.end_ns - save.start_ns) / 1e9
     if seconds >= save.seconds:
         save.seconds, save.stamp = seconds, ended.stamp or save.stamp
@@ -173,54 +244,3 @@ def _note_verdict(save: Save, checked: CheckpointChecked) -> None:
     save.problems = list(
         dict.fromkeys([*save.problems, *(fault.describe(save.path) for fault in checked.faults)])
     )
-
-
-def _harms_training(finding: Finding) -> bool:
-    is_bad_save = finding.kind == "checkpoint" and finding.evidence.get("operation") == SAVE
-    harms = finding.kind not in _HARMLESS_KINDS and (
-        not is_bad_save or finding.evidence.get("cause") == "non_finite"
-    )
-    return harms and finding.severity == "critical"
-
-
-def _taints(run: Run) -> dict[int, Taint]:
-    """A check at step N reads the weights after a save at step N, and so vouches for that save."""
-    findings = list(filter(_harms_training, run.findings()))
-    if not findings:
-        return {}
-    # Attempt -> step -> when the first rank to finish that check did so.
-    checks: dict[int, dict[int, int]] = defaultdict(dict)
-    # Where some rank took no part, a check had no full vote.
-    unchecked: set[tuple[int, int]] = set()
-    starts: dict[int, int] = {}
-    for source, record in run.records(StepRecord):
-        assert isinstance(record, StepRecord)
-        starts.setdefault(source.attempt, record.start_ns)
-        if record.checked:
-            checks[source.attempt].setdefault(record.step, record.end_ns)
-        else:
-            unchecked.add((source.attempt, record.step))
-    taints: dict[int, Taint] = {}
-    for finding in findings:
-        times = checks[finding.attempt]
-        before = [
-            step
-            for step, end_ns in times.items()
-            if (finding.attempt, step) not in unchecked
-            and (end_ns < finding.time_ns if finding.step is None else step < finding.step)
-        ]
-        clean_step = max(before, default=-1)
-        if finding.attempt in taints and taints[finding.attempt].clean_step <= clean_step:
-            continue
-        fault = finding.kind + ("" if finding.step is None else f" at step {finding.step}")
-        reason = (
-            f"it was saved after step {clean_step}, the last clean check before {fault}"
-            if before
-            else f"no clean check came between it and {fault}"
-        )
-        later = (start_ns for attempt, start_ns in starts.items() if attempt > finding.attempt)
-        first_ns = starts.get(finding.attempt, finding.time_ns)
-        taints[finding.attempt] = Taint(
-            clean_step, times.get(clean_step, first_ns), min(later, default=1 << 63), reason
-        )
-    return taints

@@ -46,6 +46,10 @@ class Status:
     ranks: list[RankStatus]
     goodput: Goodput | None
     findings: list[Finding]
+    # The one under way.
+    training: int = 0
+    # Why the record is incomplete.
+    gaps: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -107,7 +111,7 @@ class StatusReader:
         self._run = run
         self._follower = run.follow(*Ledger.wants, RankResumed)
         self._ledger = Ledger()
-        self._attempt = 0
+        self._attempt = self._training = 0
         self._ranks: dict[int | None, _Rank] = {}
 
     def read(self) -> Status:
@@ -123,12 +127,16 @@ class StatusReader:
             ranks=[rank.status(number, live) for number, rank in ranks],
             goodput=self._ledger.result(),
             findings=self._run.findings(),
+            training=self._training,
+            gaps=list(dict.fromkeys(gap.why for gap in self._run.gaps())),
         )
 
     def _add(self, source: Source, record: Record) -> None:
         self._ledger.add(source, record)
         if source.attempt > self._attempt:
             self._attempt, self._ranks = source.attempt, {}
+        if source.attempt == self._attempt and isinstance(record, StepRecord):
+            self._training = source.training
         is_rank = source.rank is not None or isinstance(record, RankInfo) or None in self._ranks
         if source.attempt == self._attempt and is_rank:
             if source.rank not in self._ranks:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from rich import filesize, progress
 from rich.table import Table
@@ -15,6 +16,9 @@ from rankwatch.safety.scrub import scrub_text
 from rankwatch.schema.findings import printable
 from rankwatch_agent.cli.common import console
 from rankwatch_agent.errors import CommandError
+
+if TYPE_CHECKING:
+    from rankwatch_agent.analysis.saves import Save
 
 _STYLES = {
     "valid": "green",
@@ -97,6 +101,19 @@ def print_latest(found: Latest, parent: str) -> None:
         print(f"rankwatch: {printable(line)}", file=sys.stderr)
     if found.path is not None:
         sys.stdout.buffer.write(os.fsencode(found.path) + b"\n")
+
+
+def print_saves(saves: "list[Save]") -> None:
+    for save in saves:
+        facts = [f"attempt {save.attempt}"] * any(each.attempt for each in saves[-1:])
+        facts += [f"training {save.line}"] * bool(save.line) + [f"step {save.step}", f"files {save.verdict}"]
+        if save.location is None:
+            facts.append("not visible from here" if save.is_out_of_sight else "written over")
+        word = save.verdict if save.problems else save.standing.word
+        reason = next(iter(save.problems), save.standing.reason)
+        _say(f"{word}: {save.location or save.path} ({', '.join(facts)}){f': {reason}' if reason else ''}")
+    if not saves:
+        _say("No save was seen in this run.")
 
 
 def print_comparison(comparison: Comparison, show_all: bool) -> None:

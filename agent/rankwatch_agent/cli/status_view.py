@@ -32,6 +32,7 @@ def render(status: Status) -> Group:
         ", ".join(f"{states[state]:,} {state}" for state in _STATE_STYLES if states[state]) or "no rank yet"
     )
     attempt = f", attempt {status.attempt}" if status.attempt else ""
+    attempt += f", training {status.training}" if status.training else ""
     title = f"Run {printable(status.run)}{attempt} ({'live' if status.live else 'ended'}): {counts}"
     parts: list[RenderableType] = [Text(title, "bold")]
     if status.goodput:
@@ -45,7 +46,12 @@ def render(status: Status) -> Group:
 
 def _chosen(status: Status) -> list[RankStatus]:
     """Suspects, then ranks in a bad state, then the slowest."""
-    suspects = {rank for found in status.findings if found.attempt == status.attempt for rank in found.ranks}
+    suspects = {
+        rank
+        for found in status.findings
+        if (found.attempt, found.training) == (status.attempt, status.training)
+        for rank in found.ranks
+    }
     states = list(_STATE_STYLES)
     by_concern = sorted(
         status.ranks,
@@ -101,6 +107,7 @@ def _finding_lines(status: Status) -> list[Text]:
         lines.append(Text.assemble(label, f": {printable(finding.message)}"))
     if hidden := len(status.findings) - len(lines):
         lines.append(Text(f"{hidden:,} more; `rankwatch findings` lists them all.", "dim"))
+    lines += [Text(f"The record has a gap: {printable(why)}", "yellow") for why in status.gaps]
     return lines or [Text("No findings so far." if status.live else "No findings.", "green")]
 
 

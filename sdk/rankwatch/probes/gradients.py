@@ -14,6 +14,8 @@ class Gradients(Probe):
     name = "gradient"
     work = GRADIENTS
     _counted_step: int | None = None
+    # Read in that step, over all its optimizers.
+    _tensors: dict[int, int]
 
     def before_update(self, step: Step, optimizer: Any) -> None:
         source = self.recorder.source
@@ -24,9 +26,12 @@ class Gradients(Probe):
         if not listing.infos:
             self.recorder.coverage.miss("gradients", source.why_no_gradients)
             return
+        coverage = self.recorder.coverage
         if self._counted_step != self.recorder.steps_done:
-            self._counted_step = self.recorder.steps_done
-            self.recorder.coverage.count("gradients", len(listing.infos))
+            self._counted_step, self._tensors = self.recorder.steps_done, {}
+            coverage.count("gradients")
+        self._tensors[id(optimizer)] = len(listing.infos)
+        coverage.tensors["gradients"] = max(coverage.tensors.get("gradients", 0), sum(self._tensors.values()))
 
         def add_to_norm(record: StepRecord) -> None:
             stats = measurement.stats()

@@ -3,15 +3,18 @@
 import itertools
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
 from rankwatch.export.queue import Deferred
 from rankwatch.safety.user_text import plain_name
 from rankwatch.schema.environment import InputTensor, StepInputs
+from rankwatch.schema.history import SaveNote, StepTrace
 from rankwatch.schema.records import Record
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
@@ -22,6 +25,46 @@ from rankwatch.tensors.device import cuda_in_use
 
 _MAX_TENSORS_PER_STEP = 32
 _MAX_DEPTH = 3
+_STEPS_KEPT = 16
+# Each 16th step up to this one is recorded too, so that a second pass meets one of the first 16 batches.
+_RECURRENCE_STEPS = 256
+
+
+class InputTrail:
+    """What a training's first steps were given, and whether it came again: a resume is held against it."""
+
+    def __init__(self) -> None:
+        self.batches_recur = self._random_states_recur = False
+        self._first_steps: list[StepTrace] = []
+        self._inherited: list[StepTrace] = []
+
+    def add(self, trace: StepTrace) -> None:
+        for earlier in self._first_steps:
+            self.batches_recur |= trace.batch is not None and trace.batch == earlier.batch
+            self._random_states_recur |= bool(trace.random_states.items() & earlier.random_states.items())
+        if len(self._first_steps) < _STEPS_KEPT:
+            self._first_steps.append(trace)
+
+    def continue_from(self, note: SaveNote) -> None:
+        self._inherited = note.first_steps[:_STEPS_KEPT]
+        self.batches_recur |= note.batches_recur
+        self._random_states_recur |= note.random_states_recur
+
+    def added_to(self, note: SaveNote) -> SaveNote:
+        return replace(
+            note,
+            first_steps=[one for one in self._inherited + self._first_steps if one.step < note.save.step],
+            batches_recur=self.batches_recur,
+            random_states_recur=self._random_states_recur,
+        )
+
+
+_trails: dict[tuple[Recorder, int], InputTrail] = defaultdict(InputTrail)
+
+
+def input_trail(recorder: Recorder) -> InputTrail:
+    """Of the training under way."""
+    return _trails[recorder, recorder.training]
 
 
 class Inputs(Probe):
@@ -36,7 +79,10 @@ class Inputs(Probe):
         self._room = 0
 
     def step_begin(self, step: Step) -> None:
-        wanted = step.plan.details or self.recorder.steps_in_training < self._first_steps
+        done = self.recorder.steps_in_training
+        wanted = step.plan.details or done < self._first_steps
+        if done <= _RECURRENCE_STEPS and not done % _STEPS_KEPT:
+            wanted |= self.recorder.schedule.automatic
         self._states = _random_states() if wanted else None
         self._batch, self._room = [], _MAX_TENSORS_PER_STEP if wanted else 0
         self.recorder.want_batches(wanted)
@@ -60,6 +106,8 @@ class Inputs(Probe):
             return
         drawn_from = [name for name, state in _random_states().items() if before.get(name, state) != state]
 
+        trail = input_trail(self.recorder)
+
         def build() -> list[Record]:
             tensors = [
                 InputTensor(plain_name(name), shape, tuple(measurement.stats()["fingerprint"][row].tolist()))
@@ -67,9 +115,15 @@ class Inputs(Probe):
                 for row, (name, shape) in enumerate(labels)
                 if row not in measurement.skipped
             ]
-            return [StepInputs(step=number, random_states=before, drawn_from=drawn_from, batch=tensors)]
+            inputs = StepInputs(step=number, random_states=before, drawn_from=drawn_from, batch=tensors)
+            trail.add(StepTrace.of(inputs))
+            return [inputs]
 
-        self.recorder.queue.put(Deferred(lambda: all(each.ready() for _, each in batch), build))
+        # A save may come before the export thread next runs, and needs the trail.
+        if self.recorder.steps_in_training <= _RECURRENCE_STEPS and all(each.is_whole for _, each in batch):
+            self.recorder.emit(build()[0])
+        else:
+            self.recorder.queue.put(Deferred(lambda: all(each.ready() for _, each in batch), build))
 
 
 def _arrays(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:

@@ -6,12 +6,13 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from rankwatch.export.queue import Deferred
+from rankwatch.probes.save_notes import content_keys
 from rankwatch.safety.scrub import scrub_text
 from rankwatch.safety.user_text import packable
 from rankwatch.schema.checkpoints import (
@@ -64,6 +65,12 @@ class Transfer:
         self.began: SaveBegan | None = None
         self.into_model = False
         self.blocked_s: float | None = None
+        # For the fields of `SaveEnded`.
+        self.replaces = False
+        self.non_finite_weight: str | None = None
+        self.lacks: list[str] = []
+        # Called with the content keys of a save that has succeeded.
+        self.on_written: Callable[[list[str]], None] | None = None
         self._steps_done_at_start = session.steps_done
         # Of a whole: itself and its parts until each ends, the files written, and who fingerprinted each.
         self._unfinished: set[Transfer] = set()
@@ -165,6 +172,8 @@ class Transfer:
     def _record(self) -> Record:
         end_ns, stamp = time.time_ns(), _stamp(self.path, self._files)
         if self.began is None:
+            if self._saves.on_load and not self._error and not self.into_model:
+                self._saves.on_load(self)
             return LoadEnded(
                 number=self.number,
                 path=_text(self.path),
@@ -175,6 +184,13 @@ class Transfer:
                 stamp=stamp,
                 into_model=self.into_model,
             )
+        # Of a collective save, the first rank speaks for all.
+        speaks = self.began.holds_weights and not (
+            self.began.collective and self._session.rank.placement.rank
+        )
+        content = content_keys(self.path) if speaks and not self._error else []
+        if content and self.on_written:
+            self.on_written(content)
         return SaveEnded(
             began=self.began,
             end_ns=end_ns,
@@ -183,6 +199,10 @@ class Transfer:
             stamp=stamp,
             files=self._files,
             shared_storage=_is_shared(os.path.dirname(self.path)),
+            content=content,
+            replaces=self.replaces,
+            non_finite_weight=self.non_finite_weight,
+            lacks=self.lacks,
         )
 
 
@@ -196,6 +216,9 @@ class Saves(Probe):
         self.session = session
         self.numbers = itertools.count()
         self.open: dict[int, Transfer] = {}
+        # For a framework that follows resumes. The first returns the save's `on_written`.
+        self.on_save: Callable[[Transfer], Callable[[list[str]], None] | None] | None = None
+        self.on_load: Callable[[Transfer], None] | None = None
         self._training_thread = threading.main_thread().ident
         _by_session[session] = self
 
@@ -205,6 +228,10 @@ class Saves(Probe):
     @property
     def on_training_thread(self) -> bool:
         return threading.get_ident() == self._training_thread
+
+    @property
+    def load_under_way(self) -> str | None:
+        return next((each.path for each in list(self.open.values()) if each.operation == LOAD), None)
 
     def begin_save(
         self, path: Any, step: int | None = None, *, collective: bool = True, holds_weights: bool = True
@@ -227,6 +254,9 @@ class Saves(Probe):
             collective=collective,
             holds_weights=holds_weights,
         )
+        if holds_weights:
+            save.replaces = os.path.isfile(path) or any(names for _, _, names in os.walk(path))
+            save.on_written = self.on_save(save) if self.on_save else None
         self.session.emit(save.began)
         self.flush()
         return save

@@ -81,6 +81,14 @@ class SaveEnded(Record):
     files: list[str] = []
     # The path means the same file on every node.
     shared_storage: bool = False
+    # Digests of samples of its largest files, by which a copy is recognised.
+    content: list[str] = []
+    # Something was at its path before.
+    replaces: bool = False
+    # The first trained tensor that held NaN when the save was requested.
+    non_finite_weight: str | None = None
+    # Trained tensors that a file with most of the model lacks: the first few.
+    lacks: list[str] = []
 
 
 class LoadEnded(Record):
@@ -143,6 +151,8 @@ class CheckpointChecked(Record):
     steps_during_save: int = 0
     # With a bad verdict: the newest good save that this agent still finds on disk.
     last_good: str | None = None
+    # Where there is none: the step of the latest earlier save that has been written over or deleted.
+    replaced_step: int | None = None
 
 
 SIZE = Metric("rankwatch.checkpoint.size", "gauge", "By", "Size of the latest checkpoint that was saved.")

@@ -16,7 +16,7 @@ from rankwatch.schema.findings import strict_json
 from rankwatch_agent.analysis import wording
 from rankwatch_agent.analysis.goodput import LABELS
 from rankwatch_agent.analysis.report.contents import Contents
-from rankwatch_agent.analysis.saves import last_good
+from rankwatch_agent.analysis.saves import last_good, where_to_resume
 
 
 def render(contents: Contents) -> str:
@@ -28,10 +28,15 @@ def render(contents: Contents) -> str:
     )
     templates.filters.update(duration=_duration, size=decimal, as_text=_as_text, utc=_utc)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    # In a sweep, those of the training that went wrong.
+    hit = {(one.attempt, one.training) for one in contents.findings[:1]}
+    lines = {save.line for save in contents.saves if save.key in hit} or {training for _, training in hit}
+    saves = [save for save in contents.saves if not lines or save.line in lines]
     return templates.from_string((assets / "report.html").read_text("utf-8")).render(
         run=contents,
         wording=wording,
-        last_good=last_good(contents.saves),
+        last_good=last_good(saves),
+        where_to_resume=where_to_resume(saves),
         goodput_labels=LABELS,
         style=Markup((assets / "report.css").read_text("utf-8")),
         scripts=map(Markup, scripts),

@@ -1,4 +1,4 @@
-"""`rankwatch checkpoint`: verify, seal, latest and compare."""
+"""`rankwatch checkpoint`: verify, seal, latest, list and compare."""
 
 import enum
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from rankwatch_agent.cli.common import JsonOption, print_json
+from rankwatch_agent.errors import CommandError
 
 command = typer.Typer(
     rich_markup_mode=None,
@@ -100,6 +101,10 @@ def latest(
             "--run", metavar="RUN", help="Also pass over the saves that may hold this run's critical faults."
         ),
     ] = None,
+    training: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="With --run: take only a save of this training, as of a sweep."),
+    ] = None,
     quick: _QuickOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -114,14 +119,43 @@ def latest(
     from rankwatch_agent.cli import checkpoint_output as output
     from rankwatch_agent.store.run_folder import open_run
 
-    veto = Veto(open_run(run)) if run else None
+    if training is not None and run is None:
+        raise CommandError("--training needs --run")
+    veto = Veto(open_run(run), training) if run else None
     with output.working("verifying") as progress:
-        found = checkpoint.latest(parent, quick=quick, reject=veto, progress=progress)
+        try:
+            found = checkpoint.latest(parent, quick=quick, reject=veto, progress=progress)
+        except checkpoint.CheckpointError as error:
+            if veto and (unseen := veto.out_of_sight()):
+                raise checkpoint.CheckpointError(f"{error}; {unseen}") from error
+            raise
+    if veto and found.path is None and (unseen := veto.out_of_sight()):
+        found.warnings.append(unseen)
     if as_json:
         print_json(found.to_json())
     else:
         output.print_latest(found, parent)
     raise typer.Exit(int(found.path is None))
+
+
+@command.command("list")
+def list_(
+    run: Annotated[Path, typer.Option("--run", metavar="RUN", help="A run folder, or its parent.")],
+    as_json: JsonOption = False,
+) -> None:
+    """List the saves of weights that a run made, and say of each whether it is good, spoilt or in doubt.
+
+    Example: rankwatch checkpoint list --run rankwatch-runs
+    """
+    from rankwatch_agent.analysis.saves import list_saves
+    from rankwatch_agent.cli import checkpoint_output as output
+    from rankwatch_agent.store.run_folder import open_run
+
+    saves = [save for save in list_saves(open_run(run)) if save.holds_weights]
+    if as_json:
+        print_json([save.to_json() for save in saves])
+    else:
+        output.print_saves(saves)
 
 
 @command.command()

@@ -1,11 +1,19 @@
 """`rankwatch findings`: the list of a run's findings."""
 
+from typing import Annotated
+
 import typer
 
 from rankwatch_agent.cli.common import JsonOption, RunArgument, console, print_json
 
 
-def command(run: RunArgument, as_json: JsonOption = False) -> None:
+def command(
+    run: RunArgument,
+    coverage: Annotated[
+        bool, typer.Option("--coverage", help="List every check, and all that was left out.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
     """List a run's findings, with what was checked. Exits 1 if any is a warning or critical.
 
     Example: rankwatch findings rankwatch-runs --json
@@ -18,5 +26,5 @@ def command(run: RunArgument, as_json: JsonOption = False) -> None:
     if as_json:
         print_json([finding.to_json() for finding in findings])
     else:
-        print_summary(console(), opened, findings)
+        print_summary(console(), opened, findings, in_full=coverage)
     raise typer.Exit(int(any(finding.severity != "info" for finding in findings)))

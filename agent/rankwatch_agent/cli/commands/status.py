@@ -54,7 +54,13 @@ def command(
         }
         findings = [finding.to_json() for finding in status.findings]
         ranks = msgspec.to_builtins(status.ranks)
-        head = {"run": status.run, "live": status.live, "attempt": status.attempt}
+        head = {
+            "run": status.run,
+            "live": status.live,
+            "attempt": status.attempt,
+            "training": status.training,
+            "gaps": status.gaps,
+        }
         print_json({**head, "ranks": ranks, "goodput": goodput, "findings": findings})
     else:
         out.print(render(status))

@@ -36,6 +36,7 @@ class Transfer:
     path: str
     step: int
     start_ns: int
+    training: int = 0
     collective: bool = False
     holds_weights: bool = False
     shared_storage: bool = False
@@ -75,7 +76,7 @@ class Inbox:
     """Gathers ranks' records into transfers, until each has its verdict."""
 
     def __init__(self) -> None:
-        self._waiting: dict[tuple[str, str, int], Transfer] = {}
+        self._waiting: dict[tuple[str, str, int, int], Transfer] = {}
         # Fingerprints come before the record that says whose they are.
         self._held: dict[tuple[int | None, int], list[HeldFingerprints]] = {}
         self._recent_saves: deque[Transfer] = deque(maxlen=_MAX_REMEMBERED)
@@ -86,7 +87,10 @@ class Inbox:
         return list(self._waiting.values())
 
     def add(
-        self, rank: int | None, record: SaveBegan | SaveEnded | LoadEnded | HeldFingerprints
+        self,
+        rank: int | None,
+        record: SaveBegan | SaveEnded | LoadEnded | HeldFingerprints,
+        training: int = 0,
     ) -> Transfer | None:
         if isinstance(record, HeldFingerprints):
             self._held.setdefault((rank, record.number), []).append(record)
@@ -94,14 +98,16 @@ class Inbox:
                 del self._held[next(iter(self._held))]
             return None
         if isinstance(record, LoadEnded):
-            transfer = self._transfer(LOAD, record.path, record.step, record.start_ns)
+            transfer = self._transfer(LOAD, record.path, record.step, record.start_ns, training)
             held = self._held.pop((rank, record.number), [])
             transfer.parts[rank, record.number] = Part(
                 rank, record.end_ns, 0, record.error, record.stamp, [], held, record.into_model
             )
             return transfer
         began = record.began if isinstance(record, SaveEnded) else record
-        transfer = self._transfer(SAVE, began.path, began.step, began.start_ns)
+        # A save in the background can end after the next training has begun.
+        begun = (each.training for each in self._waiting.values() if (rank, began.number) in each.parts)
+        transfer = self._transfer(SAVE, began.path, began.step, began.start_ns, next(begun, training))
         transfer.collective |= began.collective
         transfer.holds_weights |= began.holds_weights
         if isinstance(record, SaveBegan):
@@ -118,7 +124,7 @@ class Inbox:
         return transfer
 
     def remove(self, transfer: Transfer) -> None:
-        del self._waiting[transfer.operation, transfer.path, transfer.step]
+        del self._waiting[transfer.operation, transfer.path, transfer.step, transfer.training]
         for part in transfer.parts.values():
             part.held = []
 
@@ -131,9 +137,18 @@ class Inbox:
             for later in self._recent_saves
         )
 
-    def _transfer(self, operation: str, path: str, step: int, start_ns: int) -> Transfer:
-        if (operation, path, step) not in self._waiting:
-            self._waiting[operation, path, step] = Transfer(operation, path, step, start_ns)
+    def earlier_saves(self, transfer: Transfer) -> list[Transfer]:
+        """Those of its training that hold weights, the latest first."""
+        return [
+            each
+            for each in reversed(self._recent_saves)
+            if each.holds_weights and each.training == transfer.training and each.step < transfer.step
+        ]
+
+    def _transfer(self, operation: str, path: str, step: int, start_ns: int, training: int) -> Transfer:
+        key = (operation, path, step, training)
+        if key not in self._waiting:
+            self._waiting[key] = Transfer(operation, path, step, start_ns, training)
             if operation == SAVE:
-                self._recent_saves.append(self._waiting[operation, path, step])
-        return self._waiting[operation, path, step]
+                self._recent_saves.append(self._waiting[key])
+        return self._waiting[key]

@@ -48,6 +48,8 @@ _AGE_PERIOD_S = 10.0
 # The agent gives its watchers two minutes after the job.
 _FINISH_S = 90.0
 
+_Found = Iterator[tuple[Source, Record]]
+
 
 @dataclass
 class _Suspicion:
@@ -76,12 +78,12 @@ class Checkpoints(Watcher):
     def observe(self, source: Source, record: Any) -> None:
         if isinstance(record, RankInfo):
             self._ranks[source.rank] = record
-        elif transfer := self._inbox.add(source.rank, record):
+        elif transfer := self._inbox.add(source.rank, record, source.training):
             transfer.last_seen_s = time.monotonic()
             self._suspicions.pop(transfer, None)
 
     def poll(self) -> Iterable[tuple[Source, Record]]:
-        return [(self.context.source, record) for record in self._work(last=False)]
+        return list(self._work(last=False))
 
     def finish(self) -> Iterable[tuple[Source, Record]]:
         self._deadline_s = time.monotonic() + _FINISH_S
@@ -89,9 +91,9 @@ class Checkpoints(Watcher):
         while self._inbox.waiting and time.monotonic() < self._deadline_s:
             time.sleep(self.period_s)
             found += self._work(last=True)
-        return [(self.context.source, record) for record in found]
+        return found
 
-    def _work(self, last: bool) -> Iterator[Record]:
+    def _work(self, last: bool) -> _Found:
         waiting = self._inbox.waiting
         for transfer in waiting[:-_MAX_WAITING]:
             yield from self._conclude(
@@ -111,7 +113,10 @@ class Checkpoints(Watcher):
         saved = [transfer.end_ns for transfer in self._good if transfer.is_save]
         if saved and (last or time.monotonic() >= self._next_age_s):
             self._next_age_s = time.monotonic() + _AGE_PERIOD_S
-            yield reading(schema.LAST_GOOD_AGE, max(time.time_ns() - max(saved), 0) / 1e9)
+            yield (
+                self.context.source,
+                reading(schema.LAST_GOOD_AGE, max(time.time_ns() - max(saved), 0) / 1e9),
+            )
 
     @property
     def _world_size(self) -> int:
@@ -137,7 +142,7 @@ class Checkpoints(Watcher):
         has_unseen = others_may_write and len(transfer.ranks) < self._world_size
         return _CONFIRM_WITH_UNSEEN_RANKS_S if has_unseen else _CONFIRM_S
 
-    def _examine(self, transfer: Transfer, last: bool) -> Iterator[Record]:
+    def _examine(self, transfer: Transfer, last: bool) -> _Found:
         began_ns = time.time_ns()
         location, listing = None, {}
         try:
@@ -200,7 +205,7 @@ class Checkpoints(Watcher):
             return None
         return path if is_remote(path) or os.path.exists(path) else None
 
-    def _confirm(self, transfer: Transfer, suspicion: _Suspicion, last: bool) -> Iterator[Record]:
+    def _confirm(self, transfer: Transfer, suspicion: _Suspicion, last: bool) -> _Found:
         """What no longer stands is examined again."""
         checked = suspicion.checked
         is_due = time.monotonic() - suspicion.since_s >= self._patience_s(transfer, checked, last)
@@ -214,12 +219,17 @@ class Checkpoints(Watcher):
         if not stands or checked.verdict == "in_progress":
             del self._suspicions[transfer]
         elif is_due:
-            yield from self._conclude(
-                transfer, replace(checked, last_good=self._last_good()), suspicion.began_ns
+            last_good = self._last_good(transfer.training)
+            earlier = [] if last_good else self._inbox.earlier_saves(transfer)
+            is_gone = earlier and not any(self._location(each) for each in earlier[:_GOOD_KEPT])
+            checked = replace(
+                checked, last_good=last_good, replaced_step=earlier[0].step if is_gone else None
             )
+            yield from self._conclude(transfer, checked, suspicion.began_ns)
 
-    def _last_good(self) -> str | None:
-        for transfer in sorted(self._good, key=lambda transfer: -transfer.start_ns):
+    def _last_good(self, training: int) -> str | None:
+        own = (transfer for transfer in self._good if transfer.training == training)
+        for transfer in sorted(own, key=lambda transfer: -transfer.start_ns):
             if (
                 location := locate(transfer.path, transfer.stamp)
                 if transfer.stamp
@@ -230,6 +240,12 @@ class Checkpoints(Watcher):
 
     def _conclude(
         self, transfer: Transfer, checked: CheckpointChecked, began_ns: int | None = None
+    ) -> _Found:
+        source = replace(self.context.source, training=transfer.training)
+        return ((source, record) for record in self._records(transfer, checked, began_ns))
+
+    def _records(
+        self, transfer: Transfer, checked: CheckpointChecked, began_ns: int | None
     ) -> Iterator[Record]:
         self._inbox.remove(transfer)
         self._suspicions.pop(transfer, None)

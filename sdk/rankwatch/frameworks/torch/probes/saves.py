@@ -4,6 +4,7 @@ import functools
 import io
 import itertools
 import os
+import re
 import tempfile
 import weakref
 from collections import Counter
@@ -16,9 +17,11 @@ from torch import nn
 
 from rankwatch.checkpoint.nested import MODULE_PARTS, Children, named_leaves, plain_children
 from rankwatch.frameworks.torch.patching import observe
+from rankwatch.frameworks.torch.probes.resumes import Resumes
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.probes.saves import Transfer, saves
 from rankwatch.safety.patching import when_imported
+from rankwatch.safety.user_text import packable
 from rankwatch.schema.steps import DATA
 from rankwatch.session.probe import Probe
 
@@ -31,6 +34,9 @@ End = Callable[[Any], None]
 _MAX_OTHER_FILES = 200
 # A state can hold a list of a million numbers, in which no tensor need be looked for.
 _MAX_LEAVES = 500_000
+_MAX_LACKING = 20
+_SHARD = re.compile(r"\d+-of-\d+|shard|(rank|part)[-_]?\d", re.IGNORECASE)
+_OPTIMIZER_STATE = re.compile(r"(^|\.)state\.")
 _PLAIN_FILES = (
     io.BufferedWriter,
     io.BufferedReader,
@@ -57,6 +63,9 @@ class TorchFiles(Probe):
         self._saves = saves(recorder)
         self._other_files = 0
         self._origins: dict[int, _Origin] = {}
+        self._resumes = Resumes(recorder)
+        # It numbers the step, so it comes before any probe that records.
+        recorder.add_probe("adapter", self._resumes)
         for name, observer in (("save", self._on_torch_save), ("load", self._on_torch_load)):
             observe(torch.serialization, name, self.part, observer)
             # Pickle requires both names to hold the same function.
@@ -95,6 +104,9 @@ class TorchFiles(Probe):
         save = self._saves.begin_save(path, collective=False, holds_weights=holds_weights)
         save.claim_file()
         save.fingerprint(tensors)
+        is_whole = save.whole is save and not _SHARD.search(os.path.basename(save.path))
+        if holds_weights and is_whole and self._saves.on_training_thread:
+            save.lacks = _lacking(self._resumes.trained(), tensors)[:_MAX_LACKING]
         return save.end
 
     def _begin_load(self, source: Any, fingerprints: bool) -> End | None:
@@ -149,15 +161,19 @@ class TorchFiles(Probe):
     def _on_load_state_dict(
         self, module: nn.Module, state_dict: Any = None, *_: Any, **__: Any
     ) -> End | None:
-        if not self._origins or not isinstance(state_dict, dict):
+        if not isinstance(state_dict, dict) or not (self._origins or self._resumes.is_loading()):
             return None
         return functools.partial(self._check_restored, module, state_dict)
 
     def _check_restored(self, module: nn.Module, state: dict[str, Any], outcome: Any) -> None:
         if isinstance(outcome, BaseException):
             return
+        origins = (self._origins.get(id(given)) for given in state.values())
+        self._resumes.note_fill(
+            module, next((one.path for one in origins if one and one.storage() is not None), None), outcome
+        )
         by_path: dict[str, dict[str, torch.Tensor]] = {}
-        for name, restored in _copied_as_given(module).items():
+        for name, restored in _copied_as_given(module).items() if self._origins else ():
             given: Any = state.get(name)
             origin = self._origins.get(id(given))
             if (
@@ -229,6 +245,23 @@ def _address(tensor: Any) -> int:
 def _tails(name: str) -> Iterator[str]:
     parts = name.split(".")
     return (".".join(parts[at:]) for at in range(len(parts)))
+
+
+def _lacking(trained: dict[str, torch.Tensor], saved: dict[str, torch.Tensor]) -> list[str]:
+    """Nothing for a file that is not meant to hold the model, such as an adapter's or a submodule's."""
+    named, unnamed = set(), Counter[tuple[int, ...]]()
+    for name, tensor in saved.items():
+        if found := trained.keys() & _tails(name):
+            named.add(max(found, key=len))
+        elif not _OPTIMIZER_STATE.search(name):
+            unnamed[tuple(tensor.shape)] += 1
+    # One of the same shape under another name may be it: tied, or renamed on the way.
+    lacking = [name for name, tensor in trained.items() if name not in named and not unnamed[_shape(tensor)]]
+    return [packable(name) for name in lacking] if 2 * len(named) > len(trained) else []
+
+
+def _shape(parameter: torch.Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "_local_tensor", parameter).shape)
 
 
 def _copied_as_given(root: nn.Module) -> dict[str, torch.Tensor]:

@@ -37,11 +37,16 @@ class _Entry(msgspec.Struct):
     memory_select_comm: Amount | None = None
     memory_both_comm_select: Amount | None = None
     memory_recompute: Amount | None = None
+    # Labels, which no plan depends on.
+    name: Any = None
+    model_name: Any = None
 
 
 class _Description(msgspec.Struct):
     layers_description: list[_Entry]
     stage_const_mem: Amount = 0.0
+    name: Any = None
+    model_name: Any = None
 
 
 def described_costs(content: dict[str, Any], path: Path) -> Costs:

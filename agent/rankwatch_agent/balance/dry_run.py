@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from rankwatch_agent.balance.costs import NONE, Costs, Layer
-from rankwatch_agent.balance.documents import Amount, Count, Size, typed
+from rankwatch_agent.balance.documents import Amount, Count, Size, suggestion, typed
 from rankwatch_agent.balance.memory_fit import (
     CONSTANT,
     HEAD,
@@ -20,6 +20,12 @@ from rankwatch_agent.balance.timeline import LayerNames, with_traced_times
 from rankwatch_agent.errors import CommandError
 
 _LISTS = DryRun._fields[1:]
+# MindFormers has these in the same section. They change no layer count.
+_OTHER_RECOMPUTE_KEYS = (
+    "parallel_optimizer_comm_recompute",
+    "mp_comm_recompute",
+    "recompute_slice_activation",
+)
 _MAX_STAGES = 512
 # Peaks are noisy, so a value that is truly zero can be fitted a little below it.
 _NEGATIVE_TOLERANCE = 0.01
@@ -117,13 +123,9 @@ def _by_run(value: Any) -> list[Any]:
 def _runs(file: _File, path: Path) -> list[DryRun]:
     pipeline = file.pipeline_config
     stages, share = pipeline.pipeline_num, pipeline.num_layer // pipeline.pipeline_num
-    if unknown := sorted(
-        name
-        for name in file.recompute_config.keys() - _LISTS
-        if isinstance(file.recompute_config[name], list)
-    ):
+    if unknown := sorted(file.recompute_config.keys() - {*_LISTS, *_OTHER_RECOMPUTE_KEYS}):
         raise CommandError(
-            f"{path}: recompute_config has {unknown[0]!r}; the known lists are {', '.join(_LISTS)}"
+            f"{path}: unknown key recompute_config.{unknown[0]}; {suggestion(unknown[0], _LISTS)}"
         )
     settings = {"offset": _by_run(pipeline.offset)}
     settings |= {name: _by_run(_switch(file.recompute_config.get(name, False))) for name in _LISTS}

@@ -54,7 +54,7 @@ class _TrainingConfig(msgspec.Struct):
 
 def estimated_costs(path: Path) -> Costs:
     """Work in TFLOP stands in for time. Without `num_layers` the body has one layer."""
-    config = typed(read_document(path), _TrainingConfig, path)
+    config = typed(read_document(path), _TrainingConfig, path, is_excerpt=True)
     sizes, parallel = config.model.model_config, config.parallel_config
     hidden, length, split = sizes.hidden_size, sizes.seq_length, parallel.model_parallel
     tokens = config.runner_config.batch_size * length / parallel.context_parallel

@@ -1,5 +1,6 @@
 """Turns what the user gave into a problem for the planner."""
 
+import difflib
 import math
 import re
 from dataclasses import replace
@@ -39,6 +40,9 @@ def file_costs(path: Path, names: LayerNames, micro_batches: int | None) -> Cost
     if "pipeline_config" in content:
         return dry_run_costs(content, path)
     hint = "; give a training YAML with --training-config" if "model" in content else ""
+    for known in ("layers_description", "pipeline_config"):
+        if slips := difflib.get_close_matches(known, content, n=1, cutoff=0.85):
+            hint = f"; for {slips[0]}, did you mean {known}?"
     raise CommandError(f"{path} has neither layers_description nor pipeline_config, and is no trace{hint}")
 
 

@@ -3,23 +3,26 @@
 PyTorch's has a span for each layer. MindSpore's has only operators, named by the path of their layer.
 """
 
-import bisect
-import gzip
 import re
 import statistics
-import zlib
+import sys
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
+import numpy as np
 
 from rankwatch_agent.balance.costs import Costs, Layer
+from rankwatch_agent.balance.trace_file import Event, read_spans
 from rankwatch_agent.errors import CommandError
 
-_MAX_TRACE_BYTES = 2 << 30
+# Those of the named layers, and autograd's. Each takes about 200 bytes.
+_MAX_KEPT_EVENTS = 4_000_000
+_NO_LINK = -1
+_SEQUENCE, _EXTERNAL = 1, 2
 _BACKWARD_NAME = re.compile(r"^Gradients/|backward|\bbwd\b", re.IGNORECASE)
 _AUTOGRAD = "autograd::engine::evaluate_function"
 _MICROSECONDS_PER_MS = 1000
@@ -33,27 +36,6 @@ class LayerNames(NamedTuple):
     tail: list[str]
 
 
-class _Links(msgspec.Struct, gc=False):
-    # Joins an operator to its backward, and to the kernels that it launched.
-    sequence: int | None = msgspec.field(default=None, name="Sequence number")
-    external: int | None = msgspec.field(default=None, name="External id")
-
-
-class _Event(msgspec.Struct, gc=False):
-    name: str = ""
-    ph: str = ""
-    cat: str = ""
-    pid: int | str = 0
-    tid: int | str = 0
-    ts: float = 0.0
-    dur: float = 0.0
-    args: _Links | None = None
-
-
-class _TraceFile(msgspec.Struct):
-    events: list[_Event] = msgspec.field(name="traceEvents")
-
-
 class _Times(NamedTuple):
     forward: float
     # None where the trace shows no backward.
@@ -61,31 +43,53 @@ class _Times(NamedTuple):
 
 
 class _Trace:
-    def __init__(self, events: list[_Event]) -> None:
-        self._events = sorted(_spans(events), key=lambda event: (event.ts, -event.dur))
-        self._kernel_us: dict[int | None, float] = defaultdict(float)
-        self._backward: dict[tuple[int | str, int | None], _Event] = {}
-        self._threads: dict[tuple[int | str, int | str], list[_Event]] = defaultdict(list)
-        for event in self._events:
-            if event.args and event.cat in ("kernel", "gpu_memcpy", "gpu_memset"):
-                self._kernel_us[event.args.external] += event.dur
-            elif event.args and event.args.sequence is not None and event.name.startswith(_AUTOGRAD):
-                self._backward[event.pid, event.args.sequence] = event
-            self._threads[event.pid, event.tid].append(event)
+    """Keeps the events that have one of `names` in theirs. Of any other, a few numbers at most."""
+
+    def __init__(self, path: Path, names: set[str]) -> None:
+        self._events: list[Event] = []
+        self._backward: dict[tuple[int | str, int], Event] = {}
+        # For each operator its start, sequence number and external id; for each kernel that id and its time.
+        operators: dict[tuple[int | str, int | str], array[float]] = defaultdict(lambda: array("d"))
+        kernels = array("d")
+        wanted = re.compile("|".join(map(re.escape, names)))
+        for event in read_spans(path):
+            links, event.args = event.args, None
+            sequence = _NO_LINK if links is None or links.sequence is None else links.sequence
+            external = _NO_LINK if links is None or links.external is None else links.external
+            if links and event.cat in ("kernel", "gpu_memcpy", "gpu_memset"):
+                kernels.extend((external, event.dur))
+            elif sequence != _NO_LINK and event.name.startswith(_AUTOGRAD):
+                self._backward[event.pid, sequence] = _compact(event)
+            if (sequence, external) != (_NO_LINK, _NO_LINK):
+                operators[event.pid, event.tid].extend((event.ts, sequence, external))
+            if wanted.search(event.name):
+                self._events.append(_compact(event))
+            if len(self._events) + len(self._backward) > _MAX_KEPT_EVENTS:
+                raise CommandError(
+                    f"{path}: its layers have more than the limit of {_MAX_KEPT_EVENTS:,} events; "
+                    "profile fewer steps"
+                )
+        self._events.sort(key=lambda event: (event.ts, -event.dur))
+        self._kernels = np.frombuffer(kernels).reshape(-1, 2)
+        self._operators = {}
+        while operators:
+            thread, numbers = operators.popitem()
+            rows = np.frombuffer(numbers).reshape(-1, 3)
+            self._operators[thread] = np.ascontiguousarray(rows[rows[:, 0].argsort()].T)
 
     def layers(self, name: str, micro_batches: int, not_inside: list[str]) -> dict[str, _Times]:
         """For each layer whose events have `name` in theirs, the microseconds of one micro-batch."""
         pattern = re.compile(rf"{re.escape(name)}(?:[_.]\d+)?")
-        found: dict[str, list[_Event]] = defaultdict(list)
+        found: dict[str, list[Event]] = defaultdict(list)
         for event in self._events:
             match = event.cat != "gpu_user_annotation" and pattern.search(event.name)
             if match and not any(other in event.name[: match.start()] for other in not_inside):
                 found[re.sub(r"^(?:Gradients/|recompute_)+", "", event.name[: match.end()])].append(event)
         return {layer: self._times(events, micro_batches) for layer, events in found.items()}
 
-    def _times(self, events: list[_Event], micro_batches: int) -> _Times:
+    def _times(self, events: list[Event], micro_batches: int) -> _Times:
         # An operator can show on the host's track as well as the device's, where it takes longer.
-        tracks: dict[int | str, list[_Event]] = defaultdict(list)
+        tracks: dict[int | str, list[Event]] = defaultdict(list)
         for event in events:
             tracks[event.pid].append(event)
         events = max(tracks.values(), key=_covered)
@@ -98,34 +102,35 @@ class _Trace:
         passes = max(repeats, micro_batches) if "/" in events[0].name else repeats
         return _Times(self._cost(forwards) / passes, self._cost(backwards) / passes if backwards else None)
 
-    def _inside(self, span: _Event) -> list[_Event]:
-        thread = self._threads[span.pid, span.tid]
-        start, end = (
-            bisect.bisect_left(thread, at, key=lambda event: event.ts) for at in (span.ts, span.ts + span.dur)
-        )
-        return thread[start:end]
+    def _links_inside(self, spans: list[Event], row: int) -> Iterator[tuple[int | str, int]]:
+        for span in spans:
+            if (operators := self._operators.get((span.pid, span.tid))) is not None:
+                start, end = operators[0].searchsorted([span.ts, span.ts + span.dur])
+                links = operators[row, start:end].tolist()
+                yield from ((span.pid, int(link)) for link in links if link != _NO_LINK)
 
-    def _backwards_of(self, forwards: list[_Event]) -> list[_Event]:
-        numbers = {
-            (each.pid, each.args.sequence) for span in forwards for each in self._inside(span) if each.args
-        }
-        return sorted(
-            (self._backward[key] for key in numbers if key in self._backward), key=lambda event: event.ts
-        )
+    def _backwards_of(self, forwards: list[Event]) -> list[Event]:
+        keys = {key for key in self._links_inside(forwards, _SEQUENCE) if key in self._backward}
+        return sorted((self._backward[key] for key in keys), key=lambda event: event.ts)
 
-    def _cost(self, spans: list[_Event]) -> float:
+    def _cost(self, spans: list[Event]) -> float:
         """On a GPU the host's span is only the time to launch its kernels."""
-        if not self._kernel_us:
+        if not len(self._kernels):
             return _covered(spans)
-        launched = {each.args.external for span in spans for each in self._inside(span) if each.args}
-        return sum(self._kernel_us.get(external, 0.0) for external in launched if external is not None)
+        launched = np.fromiter((link for _, link in self._links_inside(spans, _EXTERNAL)), float)
+        return float(self._kernels[np.isin(self._kernels[:, 0], launched), 1].sum())
+
+
+def _compact(event: Event) -> Event:
+    event.name, event.cat = sys.intern(event.name), sys.intern(event.cat)
+    return event
 
 
 def with_traced_times(costs: Costs, path: Path, names: LayerNames, micro_batches: int) -> Costs:
     """`path` is a trace or a folder of them. Costs without a body get the trace's layers."""
     found: dict[str, dict[str, list[_Times]]] = defaultdict(lambda: defaultdict(list))
     for file in _trace_files(path):
-        trace = _Trace(_read_events(file))
+        trace = _Trace(file, {*names.head, *names.body, *names.tail})
         for name in {*names.head, *names.body, *names.tail}:
             for layer, times in trace.layers(
                 name, micro_batches, [] if name in names.body else names.body
@@ -185,44 +190,7 @@ def _trace_files(path: Path) -> list[Path]:
     return files
 
 
-def _read_events(path: Path) -> list[_Event]:
-    try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-            content = bytearray()
-            while block := file.read(1 << 24):
-                content += block
-                if len(content) > _MAX_TRACE_BYTES:
-                    raise CommandError(f"{path}: larger than the limit of 2 GiB; profile fewer steps")
-        # Not strict: MindSpore writes its times as text.
-        trace = msgspec.json.decode(
-            content.removeprefix(b"\xef\xbb\xbf"), type=_TraceFile | list[_Event], strict=False
-        )
-    except (
-        msgspec.DecodeError,
-        UnicodeDecodeError,
-        RecursionError,
-        EOFError,
-        gzip.BadGzipFile,
-        zlib.error,
-    ) as error:
-        raise CommandError(f"{path} is not a Chrome trace: {error}") from error
-    return trace if isinstance(trace, list) else trace.events
-
-
-def _spans(events: list[_Event]) -> Iterator[_Event]:
-    """Complete events, and pairs of a beginning and an end made into such."""
-    begun: dict[tuple[int | str, int | str], list[_Event]] = defaultdict(list)
-    for event in events:
-        if event.ph == "X":
-            yield event
-        elif event.ph == "B":
-            begun[event.pid, event.tid].append(event)
-        elif event.ph == "E" and (stack := begun[event.pid, event.tid]):
-            stack[-1].dur = event.ts - stack[-1].ts
-            yield stack.pop()
-
-
-def _outermost(events: Iterable[_Event]) -> Iterator[_Event]:
+def _outermost(events: Iterable[Event]) -> Iterator[Event]:
     ends: dict[int | str, float] = {}
     for event in events:
         if event.ts + event.dur > ends.get(event.tid, -1):
@@ -230,7 +198,7 @@ def _outermost(events: Iterable[_Event]) -> Iterator[_Event]:
             yield event
 
 
-def _covered(events: list[_Event]) -> float:
+def _covered(events: list[Event]) -> float:
     """The time in which at least one of these, which are in order, is under way."""
     total, reached = 0.0, float("-inf")
     for event in events:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import tracemalloc
 from xml.etree import ElementTree
 
 import pytest
@@ -259,3 +260,49 @@ def test_estimates_fill_in_only_what_is_missing(tmp_path):
         estimate.body[0].forward,
         pytest.approx(500),
     )
+
+
+@pytest.mark.parametrize(
+    ("content", "meant"),
+    [
+        ({"layers_description": [BODY | {"memory_parameters": 9}]}, "memory_parameter"),
+        (DESCRIPTION | {"stage_const_memory": 9}, "stage_const_mem"),
+        ({"layer_description": [BODY]}, "layers_description"),
+        (SINGLE.replace("tail: 200", "tial: 200"), "tail"),
+        (SINGLE.replace("select_recompute", "select_recomput"), "select_recompute"),
+        (SINGLE.replace("stage_id", "stage_ids"), "stage_id"),
+    ],
+)
+def test_a_mistyped_key_is_refused_with_a_suggestion(tmp_path, content, meant):
+    with pytest.raises(CommandError, match=rf"did you mean {meant}\?"):
+        costs_of(tmp_path, content)
+
+
+def test_a_training_config_may_have_other_keys_but_no_slips(tmp_path):
+    sizes = {"num_heads": 8, "hidden_size": 64, "seq_length": 8, "vocab_size": 9, "use_ring_attention": False}
+    config = {"model": {"model_config": sizes}, "parallel_config": {"context_parallel_algo": "ring"}}
+    (tmp_path / "train.yaml").write_text(yaml.safe_dump(config))
+    assert estimated_costs(tmp_path / "train.yaml").estimated
+
+    (tmp_path / "train.yaml").write_text(yaml.safe_dump(config | {"parallel_config": {"model_paralel": 2}}))
+    with pytest.raises(CommandError, match="did you mean model_parallel"):
+        estimated_costs(tmp_path / "train.yaml")
+
+
+def test_a_trace_is_not_held_in_memory(tmp_path):
+    other = {"ph": "X", "name": "python " * 50, "ts": 0.5, "dur": 1.5}
+    trace = tmp_path / "trace.json"
+    trace.write_text(
+        json.dumps({"traceEvents": [other] * 20_000 + [other | {"name": "block", "dur": 2000.0}]})
+    )
+
+    tracemalloc.start()
+    (layer,) = file_costs(trace, LayerNames([], ["block"], []), None).body
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert layer.forward == 2
+    assert peak < trace.stat().st_size / 4
+    trace.write_bytes(trace.read_bytes()[:900])
+    with pytest.raises(CommandError, match="not a Chrome trace"):
+        file_costs(trace, LayerNames([], ["block"], []), None)

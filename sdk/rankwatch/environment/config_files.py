@@ -7,19 +7,45 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rankwatch.environment.python_source import python_settings
+from rankwatch.environment.code import text_digest
+from rankwatch.environment.python_source import python_settings, unread_python
 from rankwatch.environment.values import section
+from rankwatch.safety.scrub import scrub_text
 from rankwatch.schema.environment import FILE, Sections
 from rankwatch.settings.config_file import read_config_file
 
 _JSON_STRING = r'("(?:[^"\\\n]|\\.)*"?)'
 _JSON_COMMENT = re.compile(_JSON_STRING + r"|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _JSON_TRAILING_COMMA = re.compile(_JSON_STRING + r"|,(?=\s*[\]}])")
+# What reading a config leaves out: a tag, as in `!new:torch.optim.SGD`, and a key with nothing in it.
+_YAML_TAG = re.compile(r"(?<!\S)![A-Za-z!][\w:./!]*")
+_EMPTY_MAPPING = re.compile(r"""(?<![\w-])([\w-]+)["']?\s?[:=]\s?\{\s?\}""")
+_COMMENT = re.compile(r"(?<!\S)#.*")
+
+# In the section `code`: a digest of the text of config files and launch scripts that gave no setting.
+UNREAD = "text not understood"
 
 
 def read_config(path: Path) -> dict[Any, Any]:
     """Raises ConfigFileError. Nothing in the file is executed."""
     return read_config_file(path, _PARSERS.get(path.suffix.lower()))
+
+
+def unread_lines(path: Path) -> list[str]:
+    """What `read_config` does not account for. Raises ConfigFileError."""
+
+    def find(text: str) -> dict[str, list[str]]:
+        if path.suffix.lower() == ".py":
+            return {UNREAD: unread_python(text)}
+        text = _COMMENT.sub("", text)
+        tags = _YAML_TAG.findall(text) if path.suffix.lower() in (".yaml", ".yml") else []
+        return {UNREAD: tags + sorted(f"{name}: {{}}" for name in _EMPTY_MAPPING.findall(text))}
+
+    return read_config_file(path, find)[UNREAD]
+
+
+def unread_digest(lines: list[str]) -> dict[str, str]:
+    return {UNREAD: text_digest(scrub_text("\n".join(lines)).encode(errors="backslashreplace"))}
 
 
 def file_sections(configs: Iterable[tuple[Path, dict[Any, Any]]]) -> Sections:

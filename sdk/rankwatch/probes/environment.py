@@ -8,12 +8,12 @@ from pathlib import Path
 
 from rankwatch.environment import launch
 from rankwatch.environment.arguments import parse_arguments, take_config_files
-from rankwatch.environment.config_files import file_sections, read_config
+from rankwatch.environment.config_files import file_sections, read_config, unread_digest, unread_lines
 from rankwatch.environment.values import section
 from rankwatch.environment.variables import variables
 from rankwatch.safety.guard import guarded
 from rankwatch.safety.scrub import scrub_text
-from rankwatch.schema.environment import ARGUMENTS, FLAGS, VARIABLES, Environment, Sections
+from rankwatch.schema.environment import ARGUMENTS, CODE, FLAGS, VARIABLES, Environment, Sections
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.settings.config_file import ConfigFileError
@@ -65,13 +65,16 @@ class EnvironmentProbe(Probe):
 
     def _read_files(self, script: Path | None, paths: list[Path]) -> None:
         """On the training thread: in Python 3.11, `ast.parse` on two threads at once can fail on both."""
-        configs = []
+        configs, unread = [], []
         for path in paths:
             try:
                 configs.append((path, read_config(path)))
+                unread += unread_lines(path)
             except ConfigFileError as error:
                 self.recorder.coverage.skip("a config file", scrub_text(str(error)))
         sections = file_sections(configs)
+        if configs:
+            sections[CODE] = unread_digest(unread)
         with contextlib.suppress(ConfigFileError):
             sections |= launch.script_sections(script) if script else {}
         record_sections(self.recorder, sections)

@@ -178,3 +178,65 @@ def test_the_driver_and_gpus_come_from_the_drivers_files(tmp_path):
     found = system(tmp_path)
 
     assert (found["driver"], found["gpu"], found["gpus"]) == ("550.54.15", "NVIDIA H100 80GB HBM3", 2)
+
+
+def differences_between(tmp_path, suffix, text, values):
+    for value in values:
+        (tmp_path / f"{value}{suffix}").write_text(text.replace("@@", value))
+    return explain(*(open_side(tmp_path / f"{value}{suffix}") for value in values)).differences
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        (".py", "@dataclass\nclass TrainConfig:\n    lr: float = @@"),
+        (".py", "class Args:\n    lr: float = field(default=@@, metadata={})"),
+        (".py", "class Config:\n    def __init__(self):\n        self.lr = @@"),
+        (".py", "def get_config():\n    config = ConfigDict()\n    config.lr = @@\n    return config"),
+        (".py", "def get_config():\n    return {'lr': @@}"),
+        (".py", "base = 1\nlr = base * @@ * 8 / 2**3"),
+        (".py", "cfg['lr'] = @@"),
+        (".py", "def main():\n    torch.optim.AdamW(model.parameters(), lr=@@)"),
+        (".py", "args = TrainingArguments(learning_rate=@@)"),
+        (".sh", "swift sft --learning_rate @@"),
+        (".sh", "python a.py --lr @@\npython b.py --lr 9"),
+        (".sh", "python a.py --lr @@ && axolotl train --lr 9"),
+    ],
+)
+def test_a_rate_is_found_wherever_it_is_written(tmp_path, suffix, text):
+    (found,) = differences_between(tmp_path, suffix, text, ("5", "6"))
+
+    assert (found.name.removeprefix("command1."), float(found.a), float(found.b)) == ("learning_rate", 5, 6)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        (".py", "lr = scale(@@)"),
+        (".py", "lr = 9 ** 9 ** 9 + @@"),
+        (".py", "if big:\n    lr = @@"),
+        (".py", "Adam(a, lr=@@)\nAdam(b, lr=1)"),
+        (".sh", "for lr in 1 @@; do python t.py --lr $lr; done"),
+        (".sh", "export LR=@@\necho $LR\npython t.py"),
+        (".sh", "if x; then LR=@@; else LR=1; fi\npython t.py --lr $LR"),
+        (".sh", "cat > c.yaml <<EOF\nlr: @@\nEOF"),
+        (".sh", "python train@@.py"),
+        (".sh", "python t.py --set a@@ --set b"),
+        (".yaml", "optimizer: !new:optim.Kind@@\n  lr: 1"),
+        (".json", '{"kind@@": {}}'),
+        (".yaml", "text: " + "x" * 9000 + "@@"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_text_that_differs_and_gave_no_setting_is_a_difference(tmp_path, suffix, text):
+    (found,) = differences_between(tmp_path, suffix, text, ("5", "6"))
+
+    assert found.name == "text not understood"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [(".py", "'Try @@'\nlr = f(1)  # @@\nlogin(token='@@')"), (".sh", "# @@\necho @@\npython t.py > @@.log")],
+)
+def test_comments_messages_and_secrets_are_no_difference(tmp_path, suffix, text):
+    assert differences_between(tmp_path, suffix, text, ("5", "6")) == []

@@ -53,6 +53,7 @@ class Divergence:
     # Set where a single element of a single tensor is all that differs.
     element: int | None = None
     bits: list[int] = field(default_factory=list)
+    training: int = 0
 
 
 class Overlap(NamedTuple):

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from rankwatch.environment.config_files import UNREAD
+from rankwatch.safety.scrub import scrub_text
 from rankwatch.schema import environment as sections
 from rankwatch.schema.environment import Sections
 from rankwatch.schema.findings import Finding
@@ -20,9 +23,10 @@ from rankwatch_agent.analysis.diff.divergence import (
     find_divergence,
     overlap,
 )
-from rankwatch_agent.analysis.diff.history import read_history
+from rankwatch_agent.analysis.diff.history import History, first_step, rates_differ, read_histories
 from rankwatch_agent.analysis.snapshot import rank_environments
-from rankwatch_agent.analysis.snapshot.files import is_snapshot, read_snapshot, written_sections
+from rankwatch_agent.analysis.snapshot.files import is_snapshot, read_snapshot, read_written
+from rankwatch_agent.analysis.snapshot.shell import SHELL_SUFFIXES
 from rankwatch_agent.detect.config import vocabulary as words
 from rankwatch_agent.detect.config.settings import Comparison, Difference, comparable_places, compare_settings
 from rankwatch_agent.errors import CommandError
@@ -48,6 +52,9 @@ _WORDING = {
     ARITHMETIC: "arithmetic, such as a kernel that is not deterministic or faulty hardware",
 }
 _CORRUPTION = ("weight_corruption", "replica_divergence", "recompute_mismatch", "optimizer_state", "canary")
+_ALSO_UNREAD = "the files also differ in text that was not understood"
+# What a schedule changes from step to step.
+_SCHEDULED = ("lr", "momentum", "betas")
 
 
 @dataclass
@@ -56,6 +63,9 @@ class Side:
     # By rank. A snapshot has only rank 0.
     environments: dict[int, Sections]
     run: Run | None = None
+    # Of a config file or script: the lines that gave no setting, and its language.
+    unread: list[str] = field(default_factory=list)
+    language: str = ""
 
 
 @dataclass
@@ -68,6 +78,8 @@ class Explanation:
     parting: Divergence | None = None  # Named as its key in the JSON output.
     compared: Overlap | None = None
     notes: list[str] = field(default_factory=list)
+    # False where a file has text that gave no setting, and the other side has none to hold it against.
+    all_read: bool = True
 
     def to_json(self, with_noise: bool) -> dict[str, Any]:
         whole = asdict(self if with_noise else replace(self, noise=[]))
@@ -80,23 +92,90 @@ def open_side(path: Path) -> Side:
         return Side(str(run.path), rank_environments(run), run)
     if not path.exists():
         raise CommandError(f"{path}: no such run or file")
-    return Side(str(path), {0: read_snapshot(path) if is_snapshot(path) else written_sections([path])})
+    if is_snapshot(path):
+        return Side(str(path), {0: read_snapshot(path)})
+    written, unread = read_written([path])
+    suffix = path.suffix.lower().replace(".yml", ".yaml")
+    language = ".sh" if suffix in SHELL_SUFFIXES else suffix
+    return Side(str(path), {0: written}, unread=unread, language=language)
 
 
 def explain(a: Side, b: Side) -> Explanation:
+    histories_a, histories_b = (
+        read_histories(side.run) if a.run and b.run and side.run else {} for side in (a, b)
+    )
+    pairs = {
+        number: (histories_a[number], histories_b[number])
+        for number in sorted(histories_a.keys() & histories_b.keys())
+    }
+    notes = _not_compared(a, b)
+    if pairs and _is_later_in_one_schedule(*pairs[min(pairs)]):
+        a, b = _without_schedule(a), _without_schedule(b)
+        notes.append(
+            "the runs began at different steps, so their optimizers' current rates were not compared"
+        )
     settings, noise = _compare_ranks(a, b)
     settings.sort(key=_prior)
-    result = Explanation(a.name, b.name, settings, noise, notes=_not_compared(a, b))
+    result = Explanation(a.name, b.name, settings, noise, notes=notes)
+    _add_unread(result, a, b)
     if not (a.run and b.run):
         return result
-    history_a, history_b = read_history(a.run), read_history(b.run)
-    result.parting, result.compared = find_divergence(history_a, history_b), overlap(history_a, history_b)
+    counts = [overlap(*pair) for pair in pairs.values()]
+    result.compared = Overlap(*map(sum, zip(Overlap(0, 0, 0), *counts, strict=True)))
     if not result.compared.steps:
-        result.notes.append("the runs have no step in common, so their numbers were not compared")
-    if result.parting:
-        result.differences = _ranked(settings, result.parting, _corruption(result.parting, a.run, b.run))
-        result.notes += _seed_hint(result.parting, a, b)
+        notes.append("the runs have no step in common, so their numbers were not compared")
+    if max(len(histories_a), len(histories_b)) > 1:
+        notes.append(
+            f"trainings: {len(histories_a)} in A and {len(histories_b)} in B; "
+            "each was compared with the one of the same number"
+        )
+    for training, pair in pairs.items():
+        if parting := find_divergence(*pair):
+            result.parting = parting = replace(parting, training=training)
+            result.differences = _ranked(settings, parting, _corruption(parting, a.run, b.run))
+            notes += _seed_hint(parting, a, b)
+            break
     return result
+
+
+def _is_later_in_one_schedule(a: History, b: History) -> bool:
+    return first_step(a) != first_step(b) and not rates_differ(a, b)
+
+
+def _without_schedule(side: Side) -> Side:
+    def fixed(environment: Sections) -> Sections:
+        optimizer = environment.get(sections.OPTIMIZER, {})
+        return environment | {
+            sections.OPTIMIZER: {name: value for name, value in optimizer.items() if name not in _SCHEDULED}
+        }
+
+    return replace(side, environments={rank: fixed(each) for rank, each in side.environments.items()})
+
+
+def _add_unread(result: Explanation, a: Side, b: Side) -> None:
+    """Text that differs and gave no setting is the difference where there is no other, and else a note."""
+    understood = [each for each in result.differences if each.name != UNREAD]
+    if 0 < len(understood) < len(result.differences):
+        # Of runs and snapshots, which hold a digest of such text.
+        result.differences[:] = understood
+        result.notes.append(_ALSO_UNREAD)
+    if a.unread == b.unread:
+        return
+    if a.language != b.language:
+        result.all_read = False
+        result.notes += [
+            f"{len(side.unread)} of {label}'s lines gave no setting and were not compared"
+            for label, side in (("A", a), ("B", b))
+            if side.unread
+        ]
+        return
+    lines = zip_longest(*(map(scrub_text, side.unread) for side in (a, b)))
+    if not (differing := next((pair for pair in lines if pair[0] != pair[1]), None)):
+        return
+    if result.differences:
+        result.notes.append(_ALSO_UNREAD)
+    else:
+        result.differences.append(Difference(UNREAD, words.CODE, differing[0], differing[1], [sections.CODE]))
 
 
 def _compare_ranks(a: Side, b: Side) -> Comparison:
@@ -171,6 +250,7 @@ def _corruption(divergence: Divergence, a: Run, b: Run) -> tuple[str, Finding] |
         for side, run in (("A", a), ("B", b))
         for finding in run.findings()
         if finding.kind in _CORRUPTION and finding.severity == "critical" and finding.step is not None
+        if (finding.training or 0) == divergence.training
         if finding.step >= (divergence.last_equal_step or 0)
         if (finding.evidence.get("last_agreed_step", finding.step) or 0) <= divergence.step
         if not finding.evidence.get("from_start")

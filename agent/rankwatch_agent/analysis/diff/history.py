@@ -42,15 +42,21 @@ class StepHistory:
 History = dict[int, dict[int, StepHistory]]
 
 
-def read_history(run: Run) -> History:
-    history: History = defaultdict(dict)
-    names: dict[Source, dict[int, TensorInfo]] = defaultdict(dict)
+def read_histories(run: Run) -> dict[int, History]:
+    """By training, since each counts its own steps."""
+    histories: dict[int, History] = defaultdict(lambda: defaultdict(dict))
+    names: dict[Source, dict[int, TensorInfo]] = {}
+    latest_names: dict[tuple[int, int | None], dict[int, TensorInfo]] = {}
     for source, record in run.records(TensorNames, TensorTable, StepInputs, StepRecord):
+        if source not in names:
+            # A tensor that an earlier training of the process named keeps its id.
+            process = source.attempt, source.rank
+            names[source] = latest_names[process] = dict(latest_names.get(process, {}))
         if isinstance(record, TensorNames):
             names[source].update(enumerate(record.tensors, record.first))
             continue
         assert isinstance(record, TensorTable | StepInputs | StepRecord)
-        steps = history[source.rank or 0]
+        steps = histories[source.training][source.rank or 0]
         if record.step not in steps or steps[record.step].attempt < source.attempt:
             steps[record.step] = StepHistory(source.attempt)
         step = steps[record.step]
@@ -61,7 +67,28 @@ def read_history(run: Run) -> History:
         else:
             table = Table(names[source], record.ids, record.stats["fingerprint"].tobytes())
             step.tables.setdefault((record.scope, record.micro_batch or 0), []).append(table)
-    return history
+    return dict(histories)
+
+
+def first_step(history: History) -> int:
+    """Of the latest attempt, whose settings are the ones compared."""
+    steps = [
+        (-step.attempt, number)
+        for steps in history.values()
+        for number, step in steps.items()
+        if step.scalars
+    ]
+    return min(steps, default=(0, 0))[1]
+
+
+def rates_differ(a: History, b: History) -> bool:
+    """On any step that both ran."""
+    pairs = (
+        (a[rank][step].scalars, b[rank][step].scalars)
+        for rank in a.keys() & b.keys()
+        for step in a[rank].keys() & b[rank].keys()
+    )
+    return any(ours and theirs and ours.learning_rate != theirs.learning_rate for ours, theirs in pairs)
 
 
 def fingerprints(tables: list[Table]) -> dict[str, tuple[TensorInfo, list[int]]]:

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from rankwatch.environment.config_files import UNREAD
 from rankwatch_agent.analysis.diff.divergence import Divergence
 from rankwatch_agent.analysis.diff.explain import MEASURED, Explanation
 from rankwatch_agent.detect.config.settings import Difference
@@ -28,10 +29,8 @@ def print_explanation(console: Console, result: Explanation, everything: bool) -
     say(f"A: {result.a}")
     say(f"B: {result.b}")
     console.print()
-    say(
-        f"Most likely cause: {_phrase(result.differences[0])}" if result.differences else "No difference.",
-        "bold",
-    )
+    agreement = "No difference." if result.all_read else "The settings that could be read agree."
+    say(f"Most likely cause: {_phrase(result.differences[0])}" if result.differences else agreement, "bold")
     if result.parting:
         say(_divergence_line(result.parting))
     elif result.compared and result.compared.steps:
@@ -60,6 +59,8 @@ def _phrase(cause: Difference) -> str:
     if cause.topic == MEASURED:
         return cause.detail
     a, b = (_cut(shown(value), _CELL_CHARS) for value in (cause.a, cause.b))
+    if cause.name == UNREAD:
+        return f"text that was not understood differs: {a} in A, {b} in B"
     return f"{cause.name} is {a} in A and {b} in B"
 
 
@@ -69,8 +70,9 @@ def _divergence_line(divergence: Divergence) -> str:
         if divergence.last_equal_step is None
         else f" All weights were equal entering step {divergence.last_equal_step}."
     )
+    training = f" of training {divergence.training}" if divergence.training else ""
     return (
-        f"The runs part at step {divergence.step} on {format_ranks(divergence.ranks)}; "
+        f"The runs part at step {divergence.step}{training} on {format_ranks(divergence.ranks)}; "
         f"{divergence.first.replace('_', ' ')} went first: {divergence.detail}.{equal}"
     )
 

@@ -9,11 +9,12 @@ import msgspec
 
 from rankwatch.environment import launch
 from rankwatch.environment.arguments import take_config_files
-from rankwatch.environment.config_files import file_sections, read_config
+from rankwatch.environment.code import text_digest
+from rankwatch.environment.config_files import file_sections, read_config, unread_digest, unread_lines
 from rankwatch.environment.values import section
 from rankwatch.environment.variables import matters, variables
-from rankwatch.safety.scrub import scrub_text
-from rankwatch.schema.environment import ARGUMENTS, VARIABLES, Sections
+from rankwatch.safety.scrub import CUT, scrub_text
+from rankwatch.schema.environment import ARGUMENTS, CODE, VARIABLES, Sections
 from rankwatch.schema.findings import strict_json
 from rankwatch.settings.config_file import ConfigFileError, read_config_file
 from rankwatch_agent.analysis.snapshot.shell import SHELL_SUFFIXES, ShellScript
@@ -42,7 +43,7 @@ def take_snapshot(paths: Sequence[Path]) -> Sections:
     if len(runs) > 1:
         raise CommandError(f"a snapshot holds one run; got {runs[0]} and {runs[1]}")
     files = [path for path in paths if path not in runs]
-    written = written_sections(files)
+    written, unread = read_written(files)
     if runs:
         found = run_environment(open_run(runs[0]))
         if not found:
@@ -50,24 +51,36 @@ def take_snapshot(paths: Sequence[Path]) -> Sections:
     else:
         found = {VARIABLES: variables(os.environ), **launch.machine_sections()}
         found |= launch.code_section(_script_among(files), Path.cwd())
+    if files and not runs:
+        found[CODE] |= unread_digest(unread)
     return found | {name: found.get(name, {}) | values for name, values in written.items()}
 
 
 def written_sections(paths: Sequence[Path]) -> Sections:
-    """What config files and scripts say. A shell script's config files are read too."""
+    return read_written(paths)[0]
+
+
+def read_written(paths: Sequence[Path]) -> tuple[Sections, list[str]]:
+    """What config files and scripts say, and their lines that gave no setting.
+
+    A shell script's config files are read too.
+    """
     try:
-        return _written_sections(paths)
+        return _read_written(paths)
     except ConfigFileError as error:
         raise CommandError(scrub_text(str(error))) from error
 
 
-def _written_sections(paths: Sequence[Path]) -> Sections:
+def _read_written(paths: Sequence[Path]) -> tuple[Sections, list[str]]:
     script = _script_among(paths)
     sections = launch.script_sections(script) if script else {}
+    unread = unread_lines(script) if script else []
     configs = [path for path in paths if path.suffix.lower() in _CONFIG_SUFFIXES and path != script]
     for path in paths:
         if path.suffix.lower() in SHELL_SUFFIXES:
-            settings = read_config_file(path, lambda text: ShellScript(text).settings)
+            shell = read_config_file(path, lambda text: {"script": ShellScript(text)})["script"]
+            settings = shell.settings
+            unread += shell.unread
             configs += take_config_files(settings, path.parent) + take_config_files(settings, Path.cwd())
             sections.setdefault(VARIABLES, {}).update(variables(settings))
             flags = {name: value for name, value in settings.items() if not matters(name)}
@@ -77,7 +90,20 @@ def _written_sections(paths: Sequence[Path]) -> Sections:
                 f"{path}: expected a run, or a YAML, JSON, TOML, Python or shell (.sh) file"
             )
     once = {path.resolve(): path for path in configs}.values()
-    return sections | file_sections((path, read_config(path)) for path in once)
+    sections |= file_sections((path, read_config(path)) for path in once)
+    unread += [line for path in once for line in unread_lines(path)]
+    if any(_is_cut(value) for values in sections.values() for value in values.values()):
+        digests = (text_digest(path.read_bytes()) for path in [*paths, *once])
+        unread.append(f"values beyond the limits of size, in files with the digests {', '.join(digests)}")
+    return sections, unread
+
+
+def _is_cut(value: Any) -> bool:
+    return (
+        any(map(_is_cut, value))
+        if isinstance(value, list)
+        else isinstance(value, str) and value.endswith(CUT)
+    )
 
 
 def _script_among(paths: Sequence[Path]) -> Path | None:

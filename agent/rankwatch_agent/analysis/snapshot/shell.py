@@ -6,17 +6,20 @@ Branches are not evaluated: all lines count, and the last mention of a name wins
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from rankwatch.environment.arguments import POSITIONAL, parse_arguments
 from rankwatch.environment.variables import matters
 from rankwatch.safety.scrub import HIDDEN, is_secret_name
+from rankwatch_agent.detect.config.vocabulary import is_noise
 
 SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".pbs", ".env", "")
 
 # Variables that are built from each other can double with every line.
 _MAX_EXPANDED_CHARS = 4 << 20
+_MAX_UNREAD_CHARS = 8192
 
 _SUBSTITUTION = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`"
 _BRACED = r"\$\{(?:[^{}]|\{[^{}]*\})*\}"
@@ -39,10 +42,18 @@ _LAUNCHER = re.compile(
 )
 _NEXT_PROGRAM = re.compile(r"(?:.*/)?(?:python[\d.]*|torchrun)|launch|bash|sh")
 _CHORES = {"pip", "venv", "login"}
+# Any other command with a long flag or a `key=value` is taken for a launcher, but for these.
+_TOOLS = re.compile(
+    r"(?:.*/)?(?:apt|apt-get|aws|cat|cp|curl|find|for|git|grep|gsutil|if|elif|ln|mv|nvidia-smi|rm|rsync"
+    r"|scontrol|sed|source|tar|test|ulimit|wget|while|\.|\[\[?)"
+)
+_SETTING = re.compile(r"--[A-Za-z]|\+{0,2}[A-Za-z_][\w./-]*=")
+_NO_EFFECT = re.compile(r"echo|printf|set|mkdir|tee|date|hostname|pwd|ls|sleep|wait|true|fi|done|esac|}")
+_OTHER_DIRECTIVE = re.compile(r"^#(?:PBS|BSUB|\$) .*", re.MULTILINE)
 
 
 class ShellScript:
-    """`settings` holds the launch command's flags, and the variables that do not merely feed them."""
+    """`settings` holds the launch commands' flags, and the variables that do not merely feed them."""
 
     def __init__(self, text: str, chars_left: int = _MAX_EXPANDED_CHARS) -> None:
         self._text = re.sub(r"(?<=\S)\\\n", "", text)
@@ -50,12 +61,32 @@ class ShellScript:
         self._expanded: set[str] = set()
         self._chars_left = chars_left
         self._flags: dict[str, Any] = {}
+        self._unread: list[str] = _OTHER_DIRECTIVE.findall(text)
+        self._launches: list[dict[str, Any]] = []
         for directive in _DIRECTIVE.findall(text):
             self._flags |= {
                 f"slurm.{name}": value for name, value in parse_arguments(directive.split()).items()
             }
         for command in self._commands():
             self._take(command)
+        last = {name: number for number, flags in enumerate(self._launches, 1) for name in flags}
+        for number, flags in enumerate(self._launches, 1):
+            for name, value in flags.items():
+                self._flags[name if last[name] == number else f"command{number}.{name}"] = value
+
+    @property
+    def unread(self) -> list[str]:
+        """What may affect the job and is not in `settings`."""
+        shown = {word for value in self.settings.values() for word in _words_in(value)}
+        shown |= {word for name in self._flags for word in _words_in(name)}
+        consumed = [
+            f"{name}={' '.join(values)}"
+            for name, values in self._variables.items()
+            if not (shown.issuperset(_words_in(values)) or is_noise(name) or is_secret_name(name))
+        ]
+        # Merged, the flags no longer say which command each is for.
+        owners = [" ".join(sorted(flags)) for flags in self._launches] if len(self._launches) > 1 else []
+        return self._unread + consumed + owners
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -65,11 +96,17 @@ class ShellScript:
     def _take(self, words: list[str]) -> None:
         if words[:1] == ["unset"]:
             self._variables.update({name: [] for name in words[1:]})
-        if not words or not _LAUNCHER.fullmatch(words[0]) or not _CHORES.isdisjoint(words[:4]):
+        if not words or _NO_EFFECT.fullmatch(words[0]):
             return
+        has_settings = not _TOOLS.fullmatch(words[0]) and any(map(_SETTING.match, words[1:]))
+        is_launch = (has_settings or _LAUNCHER.fullmatch(words[0])) and _CHORES.isdisjoint(words[:4])
         # The rest of a condition, as in `[[ $A || $B -gt 1 ]]`, also begins with a variable.
-        if words[-1] == "]]":
+        if not is_launch or words[-1] == "]]":
+            self._unread.append(" ".join(words))
             return
+        if not _LAUNCHER.fullmatch(words[0]) or words[0].endswith((".py", ".sh")) or words[0].startswith("$"):
+            self._unread.append(words[0])
+        launch: dict[str, Any] = {}
         # Each launcher's own flags end where the next program begins.
         parts: list[list[str]] = [[]]
         for at, word in enumerate(words[1:], 1):
@@ -78,7 +115,8 @@ class ShellScript:
             elif words[at - 1] == "-c" and words[at - 2] in ("bash", "sh"):
                 parts[-1].clear()
                 inner = ShellScript(word, self._chars_left)
-                self._flags |= inner.settings
+                launch |= inner.settings
+                self._unread += inner.unread
                 self._chars_left = inner._chars_left
             else:
                 parts[-1].append(word)
@@ -87,15 +125,19 @@ class ShellScript:
             at = part.index(scripts[0]) if scripts else len(part)
             flags = parse_arguments(part[:at]) | parse_arguments(part[at + 1 :])
             if POSITIONAL in flags and not scripts and part is not parts[-1]:
-                del flags[POSITIONAL]
-            self._flags |= flags
+                self._unread.append(str(flags.pop(POSITIONAL)))
+            self._unread += scripts + _repeated(part)
+            self._unread += [f"{name} {launch[name]}" for name in flags if name in launch]
+            launch |= flags
+        if launch:
+            self._launches.append(launch)
 
     def _commands(self) -> Iterator[list[str]]:
         """Each command's words, expanded. Assignments before the command's name are taken on the way."""
         text, at = self._text + "\n", 0
         words: list[str] = []
         array: list[str] | None = None
-        heredoc, redirected = None, False
+        heredoc, redirected, is_output = None, False, False
         while at < len(text):
             if not (gap := _BETWEEN.match(text, at)):
                 assigns = array is None and not words and _ASSIGNMENT.match(text[at : at + 256])
@@ -106,21 +148,30 @@ class ShellScript:
                     array += expanded
                 elif not redirected and (words or not all(map(_PREFIX.fullmatch, expanded))):
                     words += expanded
+                elif redirected and not is_output:
+                    self._unread += expanded
                 redirected = False
                 continue
             at = gap.end()
             heredoc, redirected = gap["heredoc"] or heredoc, bool(gap["redirect"])
+            is_output = ">" in (gap["redirect"] or "")
+            # What `echo` writes to a file may be a config.
+            if is_output and words[:1] in (["echo"], ["printf"]):
+                self._unread.append(" ".join(words))
             if gap["operator"] == ")" or (gap["operator"] and array is None):
                 yield words
                 words, array = [], None
             if gap["operator"] == "\n" and heredoc:
                 end = re.compile(rf"^\t*{heredoc}$", re.MULTILINE).search(text, at)
+                self._unread += text[at : end.start() if end else None].splitlines()
                 at, heredoc = end.end() if end else len(text), None
         if array is not None:
             raise ValueError("an array's ( is never closed")
 
     def _assign(self, word: str, opens_array: bool) -> list[str] | None:
         name, _, value = word.partition("=")
+        if name in self._variables and not is_secret_name(name) and not is_noise(name):
+            self._unread.append(f"{name}={' '.join(self._variables[name])[:_MAX_UNREAD_CHARS]}")
         earlier = self._variables.get(name[:-1], []) if name.endswith("+") else []
         self._variables[name.rstrip("+")] = values = earlier if opens_array else [" ".join(earlier) + value]
         return values if opens_array else None
@@ -168,3 +219,14 @@ class ShellScript:
         if self._chars_left < 0:
             raise ValueError("its variables expand to more than the limit of 4 MiB")
         return values
+
+
+def _words_in(value: Any) -> list[str]:
+    return re.findall(r"\w[\w.-]*", " ".join(value) if isinstance(value, list) else str(value))
+
+
+def _repeated(words: list[str]) -> list[str]:
+    """Each mention of a flag that comes more than once. Parsers may collect them all."""
+    counts = Counter(word.partition("=")[0] for word in words if word.startswith("--"))
+    pairs = zip(words, [*words[1:], ""], strict=False)
+    return [f"{word} {after}" for word, after in pairs if counts[word.partition("=")[0]] > 1]

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rankwatch.environment.config_files import UNREAD
 from rankwatch.safety.scrub import HIDDEN
 from rankwatch.schema import environment as sections
 from rankwatch.schema.environment import Sections
@@ -146,7 +147,7 @@ def comparable_places(environment: Sections) -> set[str]:
 
 def _unset(key: Key, others: list[Mention], places: set[str]) -> list[Mention]:
     # A snapshot that was given no script has no digest of it.
-    if key == (sections.CODE, "script"):
+    if key in ((sections.CODE, "script"), (sections.CODE, UNREAD)):
         return []
     default = words.DEFAULTS.get(key.name)
     unset = [

@@ -58,6 +58,8 @@ TOPIC_OF = {names.split()[0]: topic for topic, known in _KNOWN.items() for names
 _PLAIN_GROUP = re.compile(
     r"(?:(?:train|training|trainer|optim|optimizer|optimization|model|data|runner|parallel|init|hyper|lr)_?)?"
     r"(?:args|arguments|cfg|config|params|parameters|hparams|schedule|settings|wrapper)?"
+    # Calls whose keywords are the training's own settings.
+    r"|adam(?:_w)?|sgd|(?:sft|dpo|grpo|ppo)config|seq2_?seq_training_arguments|data_loader"
 )
 
 # An NPU's variable -> the GPU's that does the same.

@@ -19,8 +19,10 @@ from rankwatch_agent.otlp.refusal import Refusal
 
 # A node sends a digest every second, even while its ranks are stuck.
 _SILENT_AFTER_S = GRACE_S
+# Each request has a cost of its own, so the nodes of a larger job send fewer and larger ones.
+_DIGESTS_PER_S = 1024
 # Layouts and contents kept. What has been forgotten is asked for again.
-_KEPT_LAYOUTS, _KEPT_CONTENTS = 4096, 512
+_KEPT_LAYOUTS, _KEPT_CONTENTS = 4096, 256
 
 
 @dataclass
@@ -64,7 +66,8 @@ class Gateway:
         if digest.sequence == 0 or digest.sequence > node.sequence:
             for source, record in self._records(digest):
                 if not (
-                    isinstance(record, StepRecord | ReplicaReport)
+                    node.repeats_up_to >= 0
+                    and isinstance(record, StepRecord | ReplicaReport)
                     and record.step <= node.repeats_up_to
                     and source.training == was_in
                 ):
@@ -95,6 +98,7 @@ class Gateway:
             finished=self.is_finished,
             training=digest.training,
             missing=missing,
+            period_s=min(len(self._nodes) / _DIGESTS_PER_S, _SILENT_AFTER_S / 3),
             asks=True,
         )
 

@@ -71,6 +71,8 @@ class DigestReply(msgspec.Struct, omit_defaults=True):
     missing: list[bytes] = []
     # False from a gateway of the first release, which needs every vote in full.
     asks: bool = False
+    # The least time between a node's digests, unless it is in a hurry.
+    period_s: float = 0.0
 
 
 def abridged(digest: Digest, asked: Collection[bytes] = ()) -> Digest:

@@ -198,7 +198,8 @@ class Uplink:
     def send(self, settled_step: int, finished: bool) -> None:
         """Call it often: it sends when a digest is due."""
         hurried = time.monotonic() < self._hurry_until_s and not self._outbox
-        if time.monotonic() - self._sent_s < (_HURRIED_PERIOD_S if hurried else _PERIOD_S):
+        period_s = _HURRIED_PERIOD_S if hurried else max(_PERIOD_S, self._last_reply.period_s)
+        if time.monotonic() - self._sent_s < period_s:
             return
         self._sent_s = time.monotonic()
         digest = self.digester.take(settled_step, finished)

@@ -174,8 +174,16 @@ class Engine:
 
     def _show(self, panel: Panel, source: Source, record: Record, now_s: float) -> None:
         for detector in panel.by_record.get(type(record), ()):
-            if found := self._run(detector, detector.observe, source, record):
-                self._hold(found, now_s)
+            if self.failed and type(detector).__name__ in self.failed:
+                continue
+            # A gateway passes here for every rank on every step, so this spares the call to `_run`.
+            try:
+                found = [*detector.observe(source, record)]
+            except Exception as error:
+                self._switch_off(detector, error)
+            else:
+                if found:
+                    self._hold(self._completed(detector, found), now_s)
 
     def _hold(self, found: list[Finding], now_s: float) -> None:
         for finding in found:
@@ -209,21 +217,26 @@ class Engine:
     def _run(
         self, detector: Detector, method: Callable[..., Iterable[Finding]], *arguments: Any
     ) -> list[Finding]:
-        name = type(detector).__name__
-        if name in self.failed:
+        if type(detector).__name__ in self.failed:
             return []
         try:
             found = list(method(*arguments))
         except Exception as error:
-            if self.job.settings[STRICT]:
-                raise
-            _log.exception("detector %s failed and is switched off", name)
-            self.failed[name] = repr(error)
+            self._switch_off(detector, error)
             return []
-        if found:
-            found = [stamped(one, self.job, self._attempt, self._training_of(one, detector)) for one in found]
-            if detector.compares_ranks and self._role == "node":
-                self.provisional.mark(found)
+        return self._completed(detector, found)
+
+    def _switch_off(self, detector: Detector, error: Exception) -> None:
+        if self.job.settings[STRICT]:
+            raise error
+        name = type(detector).__name__
+        _log.error("detector %s failed and is switched off", name, exc_info=error)
+        self.failed[name] = repr(error)
+
+    def _completed(self, detector: Detector, found: list[Finding]) -> list[Finding]:
+        found = [stamped(one, self.job, self._attempt, self._training_of(one, detector)) for one in found]
+        if detector.compares_ranks and self._role == "node":
+            self.provisional.mark(found)
         return found
 
     def _training_of(self, finding: Finding, detector: Detector) -> int:

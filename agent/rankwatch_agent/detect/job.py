@@ -49,7 +49,8 @@ class Job:
         if isinstance(record, StepRecord):
             self.first_step.setdefault(source.rank, record.step)
             self.latest[source.rank] = record
-        elif isinstance(record, TensorNames):
+            return
+        if isinstance(record, TensorNames):
             self._tensors[source.rank].update(enumerate(record.tensors, record.first))
             self._layouts.pop(source.rank, None)
         elif isinstance(record, RankInfo):

@@ -4,6 +4,8 @@ from rankwatch.schema.integrity import CheckBeforeSave
 from rankwatch.schema.records import Record, Source
 from rankwatch.schema.steps import StepRecord, TrainingSwitch
 
+_OF_THE_RANK = (StepRecord, TrainingSwitch, CheckBeforeSave)
+
 
 class Whereabouts:
     def __init__(self) -> None:
@@ -16,7 +18,7 @@ class Whereabouts:
 
     def observe(self, source: Source, record: Record) -> int | None:
         """Returns the training that the rank has just left. A watcher's record says nothing of this."""
-        if not isinstance(record, StepRecord | TrainingSwitch | CheckBeforeSave):
+        if not isinstance(record, _OF_THE_RANK):
             return None
         earlier, self._trainings[source.rank] = self._trainings.get(source.rank, 0), source.training
         if earlier != source.training or isinstance(record, CheckBeforeSave):

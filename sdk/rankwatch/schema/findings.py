@@ -69,6 +69,10 @@ class Finding(Record):
         ours, theirs = ((one.revision, len(one.evidence.get("symptoms", ()))) for one in (self, known))
         return ours > theirs
 
+    def is_news(self, known: "Finding | None") -> bool:
+        """Whether somebody who knows that version must be told of this one."""
+        return known is None or GRAVITY[self.severity] > GRAVITY[known.severity]
+
     def line(self) -> str:
         """As printed on the job's stderr."""
         return f"rankwatch: {self.severity} {self.kind}: {printable(self.message)}"

@@ -99,3 +99,4 @@ def test_a_finding_with_a_key_is_replaced_and_keeps_its_time_and_symptoms():
     assert incidents.findings == [risen]
     assert (risen.time_ns, risen.evidence) == (10**9, {"count": 3, "symptoms": first.evidence["symptoms"]})
     assert grown.supersedes(first) and risen.supersedes(grown) and not first.supersedes(grown)
+    assert risen.is_news(grown) and not grown.is_news(first)

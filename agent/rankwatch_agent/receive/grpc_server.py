@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -12,7 +13,9 @@ from google.rpc.status_pb2 import Status
 from rankwatch.schema.agent import Signal
 from rankwatch_agent.otlp.refusal import MAX_REQUEST_BYTES, RETRY_AFTER_S, Refusal, check_token
 from rankwatch_agent.otlp.signals import SHAPES
+from rankwatch_agent.receive.connections import file_limit
 from rankwatch_agent.receive.intake import Intake
+from rankwatch_agent.receive.tls import ServerTls
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _OPTIONS = [
@@ -20,6 +23,8 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # Otherwise a second agent shares the port in silence.
     ("grpc.so_reuseport", 0),
+    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.max_connection_idle_ms", 300_000),
 ]
 
 
@@ -32,7 +37,17 @@ def build_server(pipeline: Intake, token: str | None) -> grpc.aio.Server:
         )
         for signal, shape in SHAPES.items()
     ]
-    return grpc.aio.server(handlers=handlers, options=_OPTIONS)
+    # The other files are for the HTTP port and the stores.
+    options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", file_limit() // 4)]
+    return grpc.aio.server(handlers=handlers, options=options)
+
+
+def add_port(server: grpc.aio.Server, address: str, tls: ServerTls | None) -> int:
+    if not tls:
+        return server.add_insecure_port(address)
+    pair = Path(tls.key).read_bytes(), Path(tls.certificate).read_bytes()
+    authority = Path(tls.client_ca).read_bytes() if tls.client_ca else None
+    return server.add_secure_port(address, grpc.ssl_server_credentials([pair], authority, bool(authority)))
 
 
 async def _export(pipeline: Intake, token: str | None, signal: Signal, body: bytes, context: Any) -> bytes:

@@ -22,7 +22,9 @@ from rankwatch_agent.cluster.messages import DIGEST_PATH
 from rankwatch_agent.otlp.json_encoding import from_json, to_json
 from rankwatch_agent.otlp.refusal import MAX_REQUEST_BYTES, RETRY_AFTER_S, Refusal, check_token
 from rankwatch_agent.otlp.signals import JSON, PROTOBUF, SHAPES
+from rankwatch_agent.receive.connections import Connections
 from rankwatch_agent.receive.intake import Intake
+from rankwatch_agent.receive.tls import ServerTls
 
 MSGPACK = "application/msgpack"
 
@@ -35,10 +37,15 @@ _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 @contextlib.asynccontextmanager
 async def serving(
-    pipeline: Intake, token: str | None, listener: socket.socket | Path, digests_only: bool = False
+    pipeline: Intake,
+    token: str | None,
+    listener: socket.socket | Path,
+    digests_only: bool = False,
+    tls: ServerTls | None = None,
 ) -> AsyncIterator[None]:
     """`listener` is a bound socket, or the path of a Unix socket to make."""
-    routes = _Routes(pipeline, token)
+    connections = Connections()
+    routes = _Routes(pipeline, token, connections, needs_certificate=bool(tls and tls.client_ca))
     app = web.Application(middlewares=[routes.guard])
     app.router.add_post(DIGEST_PATH, routes.digest)
     app.router.add_get("/healthz", routes.health)
@@ -52,16 +59,21 @@ async def serving(
     try:
         if isinstance(listener, Path):
             await web.UnixSite(runner, listener).start()
+            yield
         else:
-            # All the nodes of a large job connect at the same moment.
-            await web.SockSite(runner, listener, backlog=4096).start()
-        yield
+            assert runner.server is not None
+            async with connections.accepting(listener, runner.server, tls.context if tls else None):
+                yield
     finally:
         await runner.cleanup()
 
 
 class _Routes:
-    def __init__(self, pipeline: Intake, token: str | None) -> None:
+    def __init__(
+        self, pipeline: Intake, token: str | None, connections: Connections, needs_certificate: bool
+    ) -> None:
+        self._connections = connections
+        self._needs_certificate = needs_certificate
         self._pipeline = pipeline
         self._token = token
 
@@ -69,7 +81,7 @@ class _Routes:
     async def guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         try:
             if request.path != "/healthz":
-                check_token(request.headers.get("Authorization", ""), self._token)
+                self._admit(request)
             return await handler(request)
         except Refusal as refusal:
             self._pipeline.count_refusal(refusal)
@@ -80,6 +92,13 @@ class _Routes:
             if refusal.reason == "unauthenticated":
                 response.headers["WWW-Authenticate"] = "Bearer"
             return response
+
+    def _admit(self, request: web.Request) -> None:
+        if self._needs_certificate and not request.get_extra_info("peercert"):
+            raise Refusal("unauthenticated", "this agent needs a client certificate")
+        check_token(request.headers.get("Authorization", ""), self._token)
+        if connection := request.get_extra_info("socket"):
+            self._connections.note_use(connection.fileno())
 
     async def export(self, signal: Signal, request: web.Request) -> web.Response:
         if request.content_type not in (PROTOBUF, JSON):

@@ -12,6 +12,7 @@ from rankwatch.settings.load import Settings
 from rankwatch_agent.errors import CommandError
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.receive.intake import Intake
+from rankwatch_agent.receive.tls import server_tls
 
 
 async def listen(
@@ -22,30 +23,32 @@ async def listen(
 ) -> list[str]:
     """Opens the ports that the settings name, for as long as `servers` lasts, and describes them."""
     grpc, http, token = settings[GRPC], settings[HTTP], settings[TOKEN]
+    tls = server_tls(settings) if grpc or http else None
     for address in filter(None, (grpc, http)):
-        _check(address, token, destinations)
+        _check(address, bool(token or (tls and tls.client_ca)), destinations)
+    how = "" if not tls else " with mutual TLS" if tls.client_ca else " with TLS"
     ports = []
     # gRPC first: once /healthz answers, both ports are open.
     if grpc:
-        from rankwatch_agent.receive.grpc_server import build_server
+        from rankwatch_agent.receive.grpc_server import add_port, build_server
 
         # gRPC logs a page about a port that is taken, and its error does not say why.
         _bind(grpc).close()
         server = build_server(pipeline, token)
-        ports.append(f"OTLP/gRPC on {Address(grpc.host, server.add_insecure_port(str(grpc)))}")
+        ports.append(f"OTLP/gRPC on {Address(grpc.host, add_port(server, str(grpc), tls))}{how}")
         await server.start()
         servers.push_async_callback(server.stop, grace=1.0)
     if http:
         from rankwatch_agent.receive.http_server import serving
 
         listener = _bind(http)
-        await servers.enter_async_context(serving(pipeline, token, listener))
-        ports.append(f"OTLP/HTTP on {Address(http.host, listener.getsockname()[1])}")
+        await servers.enter_async_context(serving(pipeline, token, listener, tls=tls))
+        ports.append(f"OTLP/HTTP on {Address(http.host, listener.getsockname()[1])}{how}")
     return ports
 
 
-def _check(address: Address, token: str | None, destinations: Iterable[Destination]) -> None:
-    if not is_loopback(address.host) and not token:
+def _check(address: Address, is_guarded: bool, destinations: Iterable[Destination]) -> None:
+    if not is_loopback(address.host) and not is_guarded:
         raise CommandError(f"other hosts can reach {address}: set RANKWATCH_TOKEN, or listen on 127.0.0.1")
     for target in (urlsplit(destination.url) for destination in destinations):
         if target.port == address.port and _is_same_host(target.hostname or "", address.host):

@@ -1,5 +1,6 @@
 """`rankwatch agent`: a long-lived agent or gateway."""
 
+import os
 import re
 import socket
 from typing import Annotated
@@ -33,8 +34,8 @@ def command(
     """Run a long-lived agent or gateway, which jobs reach through RANKWATCH_AGENT or RANKWATCH_GATEWAY.
 
     With neither --grpc nor --http it listens on 127.0.0.1:4317 and 127.0.0.1:4318. Port 0 picks a free one.
-    Any address beyond loopback needs RANKWATCH_TOKEN. It forwards to OTEL_EXPORTER_OTLP_ENDPOINT and
-    RANKWATCH_DESTINATIONS.
+    Any address beyond loopback needs RANKWATCH_TOKEN or mutual TLS (RANKWATCH_TLS_CLIENT_CA). It forwards to
+    OTEL_EXPORTER_OTLP_ENDPOINT and RANKWATCH_DESTINATIONS.
 
     Example: rankwatch agent --http 127.0.0.1:4318
     """
@@ -48,4 +49,6 @@ def command(
         name = run_name(name or re.sub(r"[^\w.-]", "_", f"agent-{socket.gethostname()}"))
     except ValueError as error:
         raise CommandError(f"--name: {error}") from error
+    # What started the agent did not start its jobs.
+    os.environ.pop("TRACEPARENT", None)
     run_service(settings, checked_destinations(settings), name)

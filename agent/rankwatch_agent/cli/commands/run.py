@@ -17,9 +17,12 @@ def command(
 ) -> None:
     """Run a command with RANKWATCH=1, print the run's summary on stderr, and return its exit status.
 
+    With a backend set, it first waits up to RANKWATCH_DRAIN_SECONDS for the run to be delivered.
+
     Example: rankwatch run -- torchrun --nproc-per-node 4 train.py
     """
     from rankwatch.settings.core import AGENT, DIR
+    from rankwatch_agent.cli.draining import await_delivery
     from rankwatch_agent.cli.launch import launch
     from rankwatch_agent.cli.summary import point_to_report, print_summary
     from rankwatch_agent.errors import CommandError
@@ -32,6 +35,7 @@ def command(
             out.print()
             print_summary(out, run, run.findings())
             point_to_report(out, run)
+        await_delivery(launched.runs, settings, lambda line: print(line, file=sys.stderr, flush=True))
     except (CommandError, OSError) as error:
         # The job's status matters more than its summary.
         out.print(f"rankwatch: {error}", soft_wrap=True)

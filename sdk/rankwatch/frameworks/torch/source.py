@@ -6,7 +6,6 @@ import gc
 import itertools
 import operator
 import weakref
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -32,7 +31,7 @@ from rankwatch.safety import guard
 from rankwatch.schema.tensors import Replicas
 from rankwatch.session.recorder import Recorder
 from rankwatch.tensors import native
-from rankwatch.tensors.catalogue import ids_of, Catalogue, Listing, Reading, read
+from rankwatch.tensors.catalogue import Catalogue, Listing, Reading, ids_of, read
 from rankwatch.tensors.torch_tensors import unobserved
 from rankwatch.tensors.watched import ALL, Optimized, TensorSource, Watched
 

@@ -49,12 +49,12 @@ def test_one_flipped_bit_is_one_critical_finding(tmp_path, ranks):
 
 
 def test_the_vote_finds_a_flip_between_checks_at_the_default_interval(tmp_path):
-    """Step 11 is odd, and a tiny model's checks are far over budget, so only the vote can see it."""
-    (finding,) = run_job(tmp_path, FLIP, 20, 11, 9, ranks=3).alarms()
+    """Step 27 is odd and past the opening, and a tiny model's checks are far over budget, so only the vote can see it."""
+    (finding,) = run_job(tmp_path, FLIP, 40, 27, 9, ranks=3).alarms()
 
     assert (finding.kind, finding.severity, finding.ranks) == ("replica_divergence", "critical", [1])
     assert finding.tensor == "blocks.1.fc.weight"
-    assert finding.evidence["last_agreed_step"] < 11 <= finding.step
+    assert finding.evidence["last_agreed_step"] < 27 <= finding.step
     assert "bit" not in finding.evidence
 
 

@@ -221,6 +221,7 @@ def test_a_save_that_lacks_trained_tensors_is_reported_unless_that_is_by_design(
         train()
         torch.save(most, "body.pt"), torch.save(model.head.state_dict(), "head.pt")
         train()
+        del optimizer
         st.save_file(most, "model.safetensors")
     """
     (finding,) = run_job(tmp_path, script(body)).alarms()

@@ -91,6 +91,8 @@ class Resumes(Probe):
         self._loaded_at, self._loaded_ns = -1, 0
         # The id of the optimizer that was last asked for its state, while no file has been loaded since.
         self._own_state: int | None = None
+        # As the training began. A final save can come after its optimizer is gone.
+        self._first_shapes: dict[str, tuple[int, ...]] = {}
         self._saves.on_save = guarded(self.part)(self._on_save)
         self._saves.on_load = guarded(self.part)(self._on_load)
         observe(torch.optim.Optimizer, "state_dict", self.part, self._note_own_state)
@@ -152,13 +154,13 @@ class Resumes(Probe):
             learning_rate=float(rate) if isinstance(rate, int | float) else None,
             schedule_step=max((count for count in counts if type(count) is int), default=None),
         )
-        trained = self.trained() if self.recorder.settings[VERIFY] == "full" else {}
+        trained = self._trained() if self.recorder.settings[VERIFY] == "full" else {}
         weights = [weight for weight in self._source.weights() if weight.info.name in trained]
         weights = weights[:: len(weights) // _MAX_WEIGHTS + 1]
         keys = [weight_key(each.info.name, each.info.dtype, each.info.shape) for each in weights]
         return _Snapshot(state, keys, measure([weight.tensor for weight in weights]))
 
-    def trained(self) -> dict[str, torch.Tensor]:
+    def _trained(self) -> dict[str, torch.Tensor]:
         """By name, the model's parameters that an optimizer updates."""
         self._source.refresh()
         updated = self._updated_ids()
@@ -168,6 +170,12 @@ class Resumes(Probe):
             for name, each in found
             if each is not None and id(each) in updated and each.requires_grad
         }
+
+    def trained_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = {
+            name: tuple(getattr(each, "_local_tensor", each).shape) for name, each in self._trained().items()
+        }
+        return shapes or self._first_shapes
 
     def _updated_ids(self) -> set[int]:
         optimizers = list(self._source.optimizers.values())
@@ -287,6 +295,8 @@ class Resumes(Probe):
             self._number(self._origin())
 
     def before_first_update(self, step: Step) -> None:
+        if not self.recorder.steps_in_training:
+            self._first_shapes = self.trained_shapes()
         self._conclude()
 
     def _conclude(self) -> None:
@@ -306,7 +316,7 @@ class Resumes(Probe):
             recorder.emit(restored)
             return
         input_trail(recorder).continue_from(note)
-        snapshot, trained = self._snapshot(), self.trained()
+        snapshot, trained = self._snapshot(), self._trained()
         filled = {
             id(parameter)
             for fill in self._fills

@@ -106,7 +106,7 @@ class TorchFiles(Probe):
         save.fingerprint(tensors)
         is_whole = save.whole is save and not _SHARD.search(os.path.basename(save.path))
         if holds_weights and is_whole and self._saves.on_training_thread:
-            save.lacks = _lacking(self._resumes.trained(), tensors)[:_MAX_LACKING]
+            save.lacks = _lacking(self._resumes.trained_shapes(), tensors)[:_MAX_LACKING]
         return save.end
 
     def _begin_load(self, source: Any, fingerprints: bool) -> End | None:
@@ -247,7 +247,7 @@ def _tails(name: str) -> Iterator[str]:
     return (".".join(parts[at:]) for at in range(len(parts)))
 
 
-def _lacking(trained: dict[str, torch.Tensor], saved: dict[str, torch.Tensor]) -> list[str]:
+def _lacking(trained: dict[str, tuple[int, ...]], saved: dict[str, torch.Tensor]) -> list[str]:
     """Nothing for a file that is not meant to hold the model, such as an adapter's or a submodule's."""
     named, unnamed = set(), Counter[tuple[int, ...]]()
     for name, tensor in saved.items():
@@ -256,12 +256,8 @@ def _lacking(trained: dict[str, torch.Tensor], saved: dict[str, torch.Tensor]) -
         elif not _OPTIMIZER_STATE.search(name):
             unnamed[tuple(tensor.shape)] += 1
     # One of the same shape under another name may be it: tied, or renamed on the way.
-    lacking = [name for name, tensor in trained.items() if name not in named and not unnamed[_shape(tensor)]]
+    lacking = [name for name, shape in trained.items() if name not in named and not unnamed[shape]]
     return [packable(name) for name in lacking] if 2 * len(named) > len(trained) else []
-
-
-def _shape(parameter: torch.Tensor) -> tuple[int, ...]:
-    return tuple(getattr(parameter, "_local_tensor", parameter).shape)
 
 
 def _copied_as_given(root: nn.Module) -> dict[str, torch.Tensor]:

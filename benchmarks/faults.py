@@ -1,4 +1,4 @@
-"""Detection rate: single bits flipped in real training on three ranks, by site and bit, misses included."""
+"""Detection rate: single bits flipped in real training on three ranks, by site, misses included."""
 
 import argparse
 import statistics
@@ -18,7 +18,6 @@ BIT_RANGES = {
     "bfloat16": [(0, 3), (4, 6), (7, 10), (11, 13), (14, 14), (15, 15)],
 }
 ALWAYS_CAUGHT = ("weight", "optimizer state", "recomputed activation")
-REPLAYED = ("other activation", "local gradient")
 CONCURRENT_JOBS = 4
 
 
@@ -33,16 +32,6 @@ def campaign(
             return run_campaign(Path(folder), dtype, [*strikes, (None, 0)], interval, **env)
 
     return [pool.submit(run, dtype) for dtype in bits]
-
-
-def cell(results: list[Result]) -> str:
-    caught = [result for result in results if result.alarm]
-    if not caught:
-        return f"0/{len(results)}"
-    right = sum(result.names_the_rank for result in caught) / len(caught)
-    return (
-        f"{len(caught)}/{len(results)}, {right:.0%}, {statistics.median_low(each.delay for each in caught)}"
-    )
 
 
 def print_results(title: str, results: list[Result]) -> None:
@@ -65,17 +54,6 @@ def print_results(title: str, results: list[Result]) -> None:
         )
     header = ["Site", "Faults", "Missed", "Recall", "Right rank", "Delay: median, most", "Reported as"]
     print_table(title, header, rows)
-
-    rows = []
-    for dtype, ranges in BIT_RANGES.items():
-        for low, high in ranges:
-            cells = [
-                [one for one in own if one.dtype == dtype and low <= one.fault.bit <= high]
-                for own in by_site.values()
-            ]
-            if any(cells):
-                rows.append([f"{dtype} {low}" + (f"-{high}" if high > low else ""), *map(cell, cells)])
-    print_table("Caught/injected, right rank, median delay in steps", ["Bits", *by_site], rows)
 
 
 def main() -> int:
@@ -100,9 +78,6 @@ def main() -> int:
         groups = [[site] for site in SITES] if full else [SITES]
         jobs = {
             "RANKWATCH_INTERVAL=1": campaign(pool, SITES, thrice if full else range_ends, 1),
-            "RANKWATCH_INTERVAL=1 RANKWATCH_REPLAY_PERCENT=100": campaign(
-                pool, REPLAYED, every_bit if full else range_ends, 1, RANKWATCH_REPLAY_PERCENT=100
-            ),
             f"The default interval, which is {interval} for this model": [
                 job for sites in groups for job in campaign(pool, sites, few, interval)
             ],

@@ -26,12 +26,10 @@ SITES = (
     "weight",
     "optimizer state",
     "recomputed activation",
-    "other activation",
-    "local gradient",
     "reduced gradient",
 )
-# Enough for the statistical detectors to have a history, and for every layer to be replayed three times.
-_WARM_UP_STEPS, _WARM_UP_CHECKS = 64, 36
+# Enough for the statistical detectors to have a history, and for recomputation to have agreed.
+_WARM_UP_STEPS, _WARM_UP_CHECKS = 64, 6
 # An episode goes on for this long after the first check that follows its fault.
 _STEPS_AFTER_CHECK = 2
 

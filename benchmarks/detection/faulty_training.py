@@ -45,20 +45,7 @@ class Model(nn.Module):
         return self.head(self.plain(checkpoint(self.checkpointed, self.stem(inputs), use_reentrant=False)))
 
 
-# Site -> the modules whose output it strikes.
-OUTPUTS = {
-    "recomputed activation": ("checkpointed.norm", "checkpointed.up", "checkpointed.gelu"),
-    "other activation": (
-        "stem",
-        "checkpointed.down",
-        "plain.norm",
-        "plain.up",
-        "plain.gelu",
-        "plain.down",
-        "head",
-    ),
-}
-LINEAR_LAYERS = ("stem", "checkpointed.up", "checkpointed.down", "plain.up", "plain.down", "head")
+RECOMPUTED = ("checkpointed.norm", "checkpointed.up", "checkpointed.gelu")
 
 
 class Trainer:
@@ -117,12 +104,9 @@ class Trainer:
             self._flip(*self._choose(list(named_tensors())))
 
     def _strike_module(self, name: str, output: torch.Tensor) -> None:
-        """As a kernel would that writes one wrong bit, in forward or in backward."""
-        for site, modules in OUTPUTS.items():
-            if self._is_due(site) and name == self._choose(modules):
-                self._flip(name, output)
-        if self._is_due("local gradient") and name == self._choose(LINEAR_LAYERS) and output.grad_fn:
-            output.grad_fn.register_hook(lambda results, _: self._flip(f"{name}.weight", results[-1]))
+        """As a kernel would that writes one wrong bit. benchmarks/replay.py has the faults in products."""
+        if self._is_due("recomputed activation") and name == self._choose(RECOMPUTED):
+            self._flip(name, output)
 
 
 def main() -> None:

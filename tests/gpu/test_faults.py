@@ -54,22 +54,26 @@ def test_a_nan_is_traced_to_its_rank_on_an_unchecked_step(tmp_path):
 def test_replay_finds_a_flip_in_forward_and_one_in_backward(tmp_path):
     script = """
         model, called, optimizer = set_up()
-        def strike(layer, _, output):
-            if (step, layer) == (4, model.stem):
-                flip_bit(output, 3, 9)
-            if (step, layer) == (9, model.blocks[0].fc):
-                output.grad_fn.register_hook(lambda results, _: flip_bit(results[2].t(), 3, 9))
-        for layer in (model.stem, model.blocks[0].fc):
-            layer.register_forward_hook(strike)
+        faults, library = {4: "addmm", 9: "mm"}, torch.library.Library("aten", "IMPL")
+        def err_in(name):
+            real = torch.library.get_kernel(f"aten::{name}", "CUDA")
+            def kernel(keys, *args, **kwargs):
+                result = real.call_boxed(keys, *args, **kwargs)
+                if faults.get(step) == name and result.numel() >= 256:
+                    flip_bit(result, 3, 9)
+                    del faults[step]
+                return result
+            library.impl(name, kernel, "CUDA", with_keyset=True)
+        err_in("addmm"), err_in("mm")
         for step in range(12):
             train_step(called, optimizer, *batch(step))
     """
     job = run_on_gpu(tmp_path, script, env={**EVERY_STEP, "RANKWATCH_REPLAY_PERCENT": 100})
 
-    assert [(*summary(each), each.evidence["result"], each.evidence["bit"]) for each in job.alarms()] == [
-        ("recompute_mismatch", "critical", 4, [0], "stem", "output0", 9),
-        ("recompute_mismatch", "critical", 9, [0], "blocks.0.fc", "gradient of weight", 9),
-    ]
+    (finding,) = job.alarms()
+    assert summary(finding) == ("recompute_mismatch", "critical", 4, [0], "stem")
+    differences = [(each["step"], each["phase"], each["bit"]) for each in finding.evidence["differences"]]
+    assert differences == [(4, "forward", 9), (9, "backward", 9)]
 
 
 @pytest.mark.parametrize(

@@ -44,54 +44,6 @@ def test_a_flip_in_a_checkpointed_block_is_found_before_the_reduction_hides_it(t
     assert ("the output of tail.2" in job.records(Coverage)[-1].skipped) is not reentrant
 
 
-def test_replay_finds_a_flip_in_forward_and_one_in_backward(tmp_path):
-    script = """
-        from rig.training import *
-
-        model, called, optimizer = set_up()
-        def strike(layer, _, output):
-            if (step, layer) == (4, model.stem):
-                flip_bit(output, 3, 9)
-            if (step, layer) == (9, model.blocks[0].fc):
-                output.grad_fn.register_hook(lambda results, _: flip_bit(results[2].t(), 3, 9))
-        for layer in (model.stem, model.blocks[0].fc):
-            layer.register_forward_hook(strike)
-        for step in range(12):
-            train_step(called, optimizer, *batch(step))
-    """
-    job = run_job(tmp_path, script, env={**EVERY_STEP, "RANKWATCH_REPLAY_PERCENT": 100})
-
-    assert [(*summary(each), each.evidence["result"], each.evidence["bit"]) for each in job.alarms()] == [
-        ("recompute_mismatch", "critical", 4, [0], "stem", "output0", 9),
-        ("recompute_mismatch", "critical", 9, [0], "blocks.0.fc", "gradient of weight", 9),
-    ]
-
-
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_a_gpu_convolution_has_its_backward_replayed_only_where_it_is_deterministic(tmp_path, deterministic):
-    """The CPU stands in for the GPU, and a flipped bit for another order of additions."""
-    script = f"""
-        from rankwatch.frameworks.torch.probes.repeats import replay
-        from rig.training import *
-
-        replay._DEVICES_WITH_ATOMICS = ("cpu",)
-        torch.backends.cudnn.deterministic = {deterministic}
-        model = torch.nn.Sequential(torch.nn.Conv2d(4, 8, 3))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        def reorder(layer, _, output):
-            if step == 5:
-                output.grad_fn.register_hook(lambda results, _: flip_bit(results[1], 3, 2))
-        model[0].register_forward_hook(reorder)
-        for step in range(7):
-            model(torch.randn(2, 4, 5, 5)).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    """
-    job = run_job(tmp_path, script, env=EVERY_STEP)
-
-    assert [each.kind for each in job.alarms()] == ["recompute_mismatch"] * deterministic
-
-
 def test_optimizer_state_that_is_flipped_or_half_reset(tmp_path):
     script = """
         from rig.training import *

@@ -8,6 +8,7 @@ NOT_IN_THE_OLDEST = {
     # The SDK does without these.
     *("_dump_fr_trace_json", "_root_mesh", "_top_saved_tensors_default_hooks", "cumulative_time_spent_ns"),
     *("get_eval_frame_callback", "FSDPParamGroup"),
+    *("_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
     # Its FSDP2 needs a GPU.
     *("_fsdp_param_groups|_fsdp_param_group", "_get_fsdp_state", "_module_info", "_unsharded_param"),
 }
@@ -147,14 +148,24 @@ TORCH = {
     "torch._C": """
         DisableTorchFunction _DisableTorchDispatch _are_functorch_transforms_active _current_autograd_node
         _current_graph_task_id _is_tracing _len_torch_dispatch_stack _set_grad_enabled
+        _dispatch_has_kernel_for_dispatch_key _dispatch_keyset_full_after _dispatch_library
     """,
     "torch._C._autograd": "SavedTensor _get_sequence_nr _top_saved_tensors_default_hooks",
     "torch._C._distributed_c10d": "_dump_fr_trace_json _dump_nccl_trace_json?",
-    "torch._C._dynamo.eval_frame": "get_eval_frame_callback",
+    "torch._C._dynamo.eval_frame": "get_eval_frame_callback set_eval_frame",
     "torch._C._functorch": "peek_interpreter_stack",
     "torch._dynamo.callback_handler": "register_start_callback register_end_callback",
     "torch._dynamo.eval_frame": "skip_code",
     "torch._dynamo.utils": "cumulative_time_spent_ns",
+    "torch._guards.TracingContext": "try_get",
+    "torch._inductor.cudagraph_trees": "get_manager",
+    "torch.nn.Module": "_call_impl",
+    "torch.ops.aten": """
+        _int_mm _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2
+        _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+        _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    """,
+    "torch.ops.aten.mm.default": "_handle _schema",
     "torch._subclasses.fake_tensor": "is_fake",
     "torch.autograd.Variable": "_execution_engine",
     "torch.distributed._composable.replicate": "replicate",
@@ -205,6 +216,7 @@ TORCH = {
 TABLES = {
     "frameworks/torch/ tensors/torch_ tensors/triton_": TORCH,
     "checkpoint/storage.py": {"fsspec.AbstractFileSystem": "_strip_protocol"},
+    "frameworks/torch/idle_threads.py": {"socket.socket": "_accept"},
     "liveness/uncaught.py": {"runpy": "_run_module_as_main"},
     "frameworks/torch/probes/saves.py": {"tempfile": "_TemporaryFileWrapper"},
 }

@@ -49,8 +49,56 @@ class Repeats(Record):
     """The computations of one step that were made twice, in the order of the second time."""
 
     step: int
+    # "replay" is in runs from when modules were replayed; operators give `Replays`.
     check: Literal["recomputation", "replay"]
     comparisons: list[Comparison]
+
+
+class Difference(msgspec.Struct, omit_defaults=True):
+    """Two results of one operator on the same inputs."""
+
+    first: Outcome
+    second: Outcome
+    # Of the results.
+    dtype: str
+    module: str = ""
+    in_backward: bool = False
+    # Both are of a block of the job's product. Otherwise the first is the one that the job went on with.
+    is_block: bool = False
+
+
+class ReplayedKernel(msgspec.Struct, omit_defaults=True):
+    """The replays of one operator, dtype and shape. They are repeatable, or not, together."""
+
+    operator: str
+    dtype: str
+    shapes: tuple[tuple[int, ...], ...]
+    agreed: int = 0
+    differed: int = 0
+    # The first few.
+    differences: list[Difference] = []
+
+
+class Replays(Record):
+    """The operators of one step that were run twice."""
+
+    step: int
+    device: str
+    kernels: list[ReplayedKernel]
+    # Every call of the step was replayed in full.
+    is_whole: bool = False
+
+
+class StepFlops(Record):
+    """The FLOPs of a rank's products, attention and convolutions in one step, recomputation included."""
+
+    step: int
+    flops: float
+    # The parts of `flops` that are fused attention, and that replay could run again in full.
+    attention: float = 0.0
+    replayable: float = 0.0
+    # The model also ran without gradients during the step, and that work is included.
+    with_evaluation: bool = False
 
 
 class LocalGradientNorm(Record):

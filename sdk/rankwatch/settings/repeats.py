@@ -20,9 +20,10 @@ COMPARE_RECOMPUTATION = Setting(
     True,
     "On checked steps, compare module outputs with their recomputation under activation checkpointing.",
 )
-REPLAY_PERCENT = Setting(
+REPLAY_PERCENT: Setting[float | None] = Setting(
     "replay_percent",
     _percent,
-    5.0,
-    "Percent of the standard layers whose forward and backward are run again on a checked step. 0 is off.",
+    None,
+    "Percent of the products, attention and convolutions that are run again on a checked step. "
+    "Unset, the budget decides. 0 is off.",
 )

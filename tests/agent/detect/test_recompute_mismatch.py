@@ -90,12 +90,13 @@ def test_a_difference_that_follows_an_unrepeatable_module_is_its_consequence():
     assert job.findings() == []
 
 
-def test_a_kernel_that_is_nondeterministic_now_and_then_warns_a_few_times_at_most():
+def test_a_kernel_that_is_nondeterministic_now_and_then_warns_once():
     job = SimulatedJob()
     for step in range(2000):
         check(job, step, {"fc": NOISY} if step % 20 == 19 else {})
 
-    assert [each.step for each in job.findings()] == [19, 39]
+    (finding,) = job.findings()
+    assert [each["step"] for each in finding.evidence["differences"]] == [19, 39]
 
 
 def test_one_fault_that_both_checks_see_is_one_finding():

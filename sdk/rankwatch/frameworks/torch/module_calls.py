@@ -71,6 +71,11 @@ class ModuleCalls:
             if (module := ref()) is not None:
                 yield name, module
 
+    def name_of(self, module: object) -> str:
+        """Empty for one that is no part of the model."""
+        name, ref = self._names().get(id(module), ("", None))
+        return name if ref is not None and ref() is module else ""
+
     def listen(self, listener: Listener) -> bool:
         """From the start of a phase. Returns whether the calls can be seen."""
         if _compiler_callback():

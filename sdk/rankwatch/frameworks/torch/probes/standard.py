@@ -9,6 +9,7 @@ from rankwatch.frameworks.torch.probes.gpu import Gpu
 from rankwatch.frameworks.torch.probes.gpu_identity import GpuIdentity
 from rankwatch.frameworks.torch.probes.live_settings import LiveSettings
 from rankwatch.frameworks.torch.probes.local_gradients import LocalGradients
+from rankwatch.frameworks.torch.probes.operator_replay import OperatorReplay
 from rankwatch.frameworks.torch.probes.repeated_work import RepeatedWork
 from rankwatch.frameworks.torch.probes.saves import TorchFiles
 from rankwatch.frameworks.torch.probes.topology import Topology
@@ -25,6 +26,7 @@ PROBES = (
     LiveSettings,
     LocalGradients,
     RepeatedWork,
+    OperatorReplay,
     DistributedCheckpoints,
     TorchFiles,
     AllLocalGradients,

@@ -1,1 +1,1 @@
-"""The two ways of getting a computation's result a second time. Each object serves one checked step."""
+"""The two ways of getting a computation's result a second time: recomputation and replay."""

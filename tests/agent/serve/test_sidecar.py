@@ -116,7 +116,8 @@ def test_on_a_full_disk_training_goes_on_and_its_faults_are_still_printed(tmp_pa
     wait_until(lambda: not is_running(agent.pid), "the agent to leave")
 
     assert ["critical", "weight_corruption:"] in printed(job)
-    assert "are judged, but could not be stored" in job.stderr
+    assert job.stderr.count("Judging goes on, and findings and saves are kept in") == 1
+    assert job.run.gaps()
 
 
 def test_a_run_that_is_started_again_under_its_name_reports_its_own_findings(tmp_path):

@@ -9,8 +9,6 @@ from rankwatch.schema.records import Record, Source
 from rankwatch_agent.detect.job import Job, known
 
 _PACKAGE = "rankwatch_agent.detect.detectors"
-# These judge processes and machines, which outlast a training.
-_ABOUT_THE_ATTEMPT = ("canary", "config_drift", "duplicate_ranks", "hardware", "liveness")
 
 
 class Detector:
@@ -23,9 +21,6 @@ class Detector:
     compares_ranks: ClassVar[bool] = False
     # True for one instance in the whole attempt. Otherwise each training gets its own, and its own `job`.
     spans_trainings: ClassVar[bool] = False
-
-    def __init_subclass__(cls) -> None:
-        cls.spans_trainings |= cls.__module__.rpartition(".")[2] in _ABOUT_THE_ATTEMPT
 
     def __init__(self, job: Job) -> None:
         self.job = job

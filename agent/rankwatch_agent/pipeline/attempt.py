@@ -261,6 +261,8 @@ class Attempt:
         for each in (record, *self.engine.observe(source, record, time.time())):
             if self.uplink:
                 self.uplink.digester.observe(source, each)
+        # A new training must not inherit the last one's verdict.
+        self.verdict_step = min(self.verdict_step, self.engine.settled_step)
 
     def _show_watchers(self, source: Source, record: Record) -> None:
         if isinstance(record, RankInfo) and self._services.is_on_node(record):

@@ -36,7 +36,8 @@ class SizeCap:
     def enforce(self, delivered: Mapping[Signal, int], coming_bytes: int = 0) -> Counter[str]:
         """`delivered` is the last row of each signal that all destinations have. Returns what went."""
         dropped: Counter[str] = Counter()
-        cap_bytes = self._cap_bytes - min(coming_bytes, self._cap_bytes // 8)
+        # Rows take more room than their bytes, in part-filled pages and in the index.
+        cap_bytes = self._cap_bytes - min(coming_bytes + self._cap_bytes // 64, self._cap_bytes // 8)
         if self._store.used_bytes() <= cap_bytes:
             return dropped
         order: list[tuple[str, Callable[[], int | None]]] = [

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from rankwatch.schema.agent import AttemptJudged
-from rankwatch.schema.records import Batch, RankInfo
+from rankwatch.schema.hardware import RankGpu
+from rankwatch.schema.integrity import Limits
+from rankwatch.schema.records import Batch, FrameworkInfo, RankInfo
 from rankwatch.schema.tensors import TensorNames
 from rankwatch_agent.store.tables import FindingRow, Tables
 
@@ -11,7 +13,7 @@ from rankwatch_agent.store.tables import FindingRow, Tables
 _MAX_BATCHES = 2000
 # The sequence of a batch of tables that was written after later steps, and would confuse a detector.
 OUT_OF_ORDER = -1
-_STANDING = (RankInfo, TensorNames)
+_STANDING = (RankInfo, TensorNames, FrameworkInfo, RankGpu, Limits)
 
 
 class Replay:

@@ -11,6 +11,7 @@ from rankwatch_agent.detect.job import Job, known
 
 class Canary(Detector):
     wants = (CanaryResult,)
+    spans_trainings = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

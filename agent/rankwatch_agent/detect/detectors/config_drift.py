@@ -41,6 +41,7 @@ class _Drift(NamedTuple):
 
 class ConfigDrift(Detector):
     wants = (Environment, FrameworkInfo)
+    spans_trainings = True
     compares_ranks = True
 
     def __init__(self, job: Job) -> None:

@@ -24,6 +24,7 @@ class DuplicateRanks(Detector):
     """A second process under a rank's number is a restart, unless their steps overlap in time."""
 
     wants = (RankInfo, StepRecord)
+    spans_trainings = True
     compares_ranks = True
 
     def __init__(self, job: Job) -> None:

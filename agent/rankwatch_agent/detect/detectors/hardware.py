@@ -50,6 +50,7 @@ class _Event(NamedTuple):
 
 class Hardware(Detector):
     wants = (GpuHealth, Headroom)
+    spans_trainings = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -21,6 +21,7 @@ _PERIOD_S_PER_RANK = 1e-4
 
 class Liveness(Detector):
     wants = (RankInfo, StepRecord, RankPause, RankResumed, RankEnd, RankExit, RankSignal, Event)
+    spans_trainings = True
     compares_ranks = True
 
     def __init__(self, job: Job) -> None:

@@ -49,7 +49,7 @@ def test_one_flipped_bit_is_one_critical_finding(tmp_path, ranks):
 
 
 def test_the_vote_finds_a_flip_between_checks_at_the_default_interval(tmp_path):
-    """Step 27 is odd and past the opening, and a tiny model's checks are far over budget, so only the vote can see it."""
+    """Past the opening, a tiny model's checks are far over budget, so only the vote can see an odd step."""
     (finding,) = run_job(tmp_path, FLIP, 40, 27, 9, ranks=3).alarms()
 
     assert (finding.kind, finding.severity, finding.ranks) == ("replica_divergence", "critical", [1])

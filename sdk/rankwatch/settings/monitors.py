@@ -10,7 +10,7 @@ from typing import Any
 
 from rankwatch.schema.monitors import CC, OPTIMIZER, PARAM, SCOPES, WEIGHT_GRAD
 from rankwatch.schema.tensors import STATISTICS
-from rankwatch.settings.setting import Setting, positive_integer, switch, text
+from rankwatch.settings.setting import whole_number, Setting, positive_integer, switch, text
 
 _COMMON_KEYS = ("enabled", "targets", "ops", "scopes")
 _OWN_KEYS = {
@@ -55,9 +55,9 @@ def _known(written: Any, known: Collection[str], what: str) -> str:
 
 
 def _whole_number(value: Any) -> int:
-    if not (word := str(value).strip().removesuffix(".0")).isdecimal():
+    if (number := whole_number(value)) is None or number < 0:
         raise ValueError("expected a whole number, 0 or more")
-    return int(word)
+    return number
 
 
 def _ranks(value: Any) -> tuple[int, ...]:

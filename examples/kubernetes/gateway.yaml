@@ -52,6 +52,20 @@ spec:
               value: http://otel-collector:4318
           readinessProbe:
             httpGet: {path: /healthz, port: 4318}
+          # The agent answers 503 on a full disk too, which a restart would not mend.
+          livenessProbe:
+            exec:
+              command:
+                - python
+                - -c
+                - |
+                  import http.client, sys
+                  agent = http.client.HTTPConnection("127.0.0.1:4318", timeout=8)
+                  agent.request("GET", "/healthz")
+                  sys.exit(b"stuck" in agent.getresponse().read())
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 4
           resources:
             requests: {cpu: "1", memory: 512Mi}
           volumeMounts:

@@ -51,6 +51,20 @@ spec:
             - name: K8S_NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+          # The agent answers 503 on a full disk too, which a restart would not mend.
+          livenessProbe:
+            exec:
+              command:
+                - python
+                - -c
+                - |
+                  import http.client, sys
+                  agent = http.client.HTTPConnection("127.0.0.1:4318", timeout=8)
+                  agent.request("GET", "/healthz")
+                  sys.exit(b"stuck" in agent.getresponse().read())
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 4
           resources:
             requests: {cpu: 200m, memory: 256Mi}
           # To have checkpoints verified, also mount their volume here, at the trainer's path.
@@ -74,6 +88,10 @@ spec:
                 fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
             - name: RANKWATCH
               value: "1"
+            # So that `rankwatch fleet` names the node, and not the pod.
+            - name: K8S_NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
             - name: RANKWATCH_AGENT
               value: 127.0.0.1:4318
             - name: RANKWATCH_TOKEN

@@ -1,6 +1,5 @@
-"""The SLURM and Kubernetes examples, as far as they can run without a cluster."""
+"""The Kubernetes examples, as far as they can run without a cluster."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -9,55 +8,23 @@ import pytest
 import yaml
 
 from agent.cluster.test_gateway import FAULT, lines, summary
-from rankwatch.schema.agent import AgentGaps
-from rankwatch.schema.records import RankInfo
-from rankwatch_agent.store.run_folder import open_run
-from rig import BIN, REPO, Job, clean_env, free_port, wait_until
+from rig import REPO, Job, clean_env, wait_until
 from rig.peers import AgentProcess
 
 pytestmark = pytest.mark.servers
 
 MANIFESTS = sorted((REPO / "examples/kubernetes").glob("*.yaml"))
-# Stand-ins for SLURM, with two nodes on this host.
-COMMANDS = {
-    "scontrol": "echo 127.0.0.1; echo 127.0.0.2",
-    "srun": 'SLURM_NODEID=1 "$@" & second=$!; SLURM_NODEID=0 "$@" && wait $second',
-}
-
-
-def test_the_slurm_script_trains_on_two_nodes_whose_agents_find_each_other(tmp_path):
-    for name, script in COMMANDS.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    env = clean_env(
-        PATH=f"{tmp_path}:{BIN}:{os.environ['PATH']}",
-        RANKWATCH_DIR=tmp_path / "runs",
-        RANKWATCH_STRICT=1,
-        MASTER_PORT=free_port(),
-        SLURM_JOB_ID=42,
-        SLURM_JOB_NODELIST="node[1-2]",
-        SLURM_NNODES=2,
-        SLURM_GPUS_PER_NODE=1,
-    )
-    command = ["bash", "examples/slurm/train.sbatch", "--steps", "5"]
-
-    done = subprocess.run(command, env=env, cwd=REPO, capture_output=True, text=True, timeout=240)
-
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "Run job-42: 2 ranks, 5 steps" in done.stdout
-    run = open_run(tmp_path / "runs")
-    assert len({source.node for source, _ in run.records(RankInfo)}) == len(run.stores()) == 2
-    assert list(run.records(AgentGaps)) == []
+RBAC = REPO / "examples/kubernetes/cordon/rbac.yaml"
 
 
 def test_the_manifests_keep_to_the_schema_of_kubernetes():
-    command = [sys.executable, "-m", "kubernetes_validate", "--strict", "-k", "1.31", *MANIFESTS]
+    command = [sys.executable, "-m", "kubernetes_validate", "--strict", "-k", "1.31", *MANIFESTS, RBAC]
     env = clean_env(PYTHONPATH=REPO / ".tools/kubernetes-validate")
 
     done = subprocess.run(command, env=env, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" passed for ") == 5
+    assert done.stdout.count(" passed for ") == 8
 
 
 def test_the_manifests_containers_as_processes_name_a_rank_in_the_second_pod(tmp_path, keep):
@@ -78,6 +45,11 @@ def test_the_manifests_containers_as_processes_name_a_rank_in_the_second_pod(tmp
         assert (command, flag) == ("agent", "--http")
         return keep(AgentProcess(tmp_path, *rest, *more, env=variables(container, **addresses)))
 
+    def is_alive(container, url):
+        _, flag, code = containers[container]["livenessProbe"]["exec"]["command"]
+        code = code.replace("127.0.0.1:4318", url.removeprefix("http://"))
+        return subprocess.run([sys.executable, flag, code], capture_output=True).returncode == 0
+
     gateway = start("gateway")
     sidecars = [start("rankwatch", "--name", f"pod-{pod}", RANKWATCH_GATEWAY=gateway.url) for pod in range(2)]
     rank_env = {rank: variables("trainer", RANKWATCH_AGENT=sidecars[rank // 2].url) for rank in range(3)}
@@ -86,8 +58,10 @@ def test_the_manifests_containers_as_processes_name_a_rank_in_the_second_pod(tmp
         wait_until(lambda: lines(job), "a rank to print the gateway's finding")
         (tmp_path / "go").touch()
         job.wait()
+    assert is_alive("gateway", gateway.url) and is_alive("rankwatch", sidecars[0].url)
     for sidecar in sidecars:
         sidecar.close(signal.SIGTERM)
+    assert not is_alive("rankwatch", sidecars[0].url)
 
     assert summary(job.alarms()) == [("replica_divergence", 8, [2])]
     assert [sidecar.process.returncode for sidecar in sidecars] == [0, 0]

@@ -64,8 +64,9 @@ class Notifier:
 
     def announce(self, source: Source, finding: Finding) -> None:
         """On the pipeline's thread, whenever a finding that this agent made is new or has changed."""
-        # New symptoms are no news, but a warning that has become critical is.
-        key = (source.run, source.attempt, finding.id, finding.time_ns, finding.severity)
+        # New symptoms are no news, but a warning that has become critical is, and a tie that has been broken.
+        is_proof = weight(finding) == "proof"
+        key = (source.run, source.attempt, finding.id, finding.time_ns, finding.severity, is_proof)
         if not self._hooks or finding.severity == "info" or key in self._announced:
             return
         self._announced[key] = None

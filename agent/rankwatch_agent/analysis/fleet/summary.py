@@ -85,10 +85,11 @@ def _state(status: Status) -> State:
     states = {rank.state for rank in status.ranks}
     if status.live and (not states or states - {"exited", "failed"}):
         return "running"
-    # A job that was halted, or that trained on NaNs, leaves in good order.
-    if "failed" in states or any(
-        (finding.severity, finding.attempt) == ("critical", status.attempt) for finding in status.findings
-    ):
+    # A job that was halted, or that trained on NaNs, leaves in good order. One that hung may have gone on.
+    criticals = {
+        one.kind for one in status.findings if (one.severity, one.attempt) == ("critical", status.attempt)
+    }
+    if "failed" in states or criticals - {"hang"}:
         return "failed"
     return "finished" if states == {"exited"} else "lost"
 

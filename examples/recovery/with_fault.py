@@ -20,6 +20,7 @@ STEP_SECONDS = 0.4
 fault = sys.argv.pop(1)
 is_last_rank = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 has_restarted = any(int(os.environ.get(f"{by}_RESTART_COUNT", 0)) for by in ("TORCHELASTIC", "SLURM"))
+will_flip = fault == "flip" and not has_restarted
 updates = 0
 
 
@@ -31,7 +32,7 @@ def count_updates(optimizer: torch.optim.Optimizer, *_: object) -> None:
 def strike(module: torch.nn.Module, _: object, output: torch.Tensor) -> torch.Tensor | None:
     if updates != STEP or not isinstance(module, torch.nn.Embedding):
         return None
-    if fault == "flip" and not has_restarted:
+    if will_flip:
         # Behind torch's back, as faulty memory would.
         module.weight.data.view(-1).view(torch.int32)[1234] ^= 1 << 3
     return output * torch.nan if fault == "nan" else None
@@ -39,7 +40,8 @@ def strike(module: torch.nn.Module, _: object, output: torch.Tensor) -> torch.Te
 
 if fault not in ("flip", "nan"):
     sys.exit(__doc__)
-register_optimizer_step_post_hook(lambda *_: time.sleep(STEP_SECONDS))
+if will_flip:
+    register_optimizer_step_post_hook(lambda *_: time.sleep(STEP_SECONDS))
 if is_last_rank:
     register_optimizer_step_post_hook(count_updates)
     register_module_forward_hook(strike)

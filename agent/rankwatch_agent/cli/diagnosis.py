@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rankwatch.export.link import Link, Unreachable
+from rankwatch.link import Link, Unreachable
 from rankwatch.safety.scrub import scrub_text
 from rankwatch.schema.discovery import module_names
 from rankwatch.settings.core import AGENT, DIR, GATEWAY, TOKEN
@@ -101,7 +101,11 @@ def _agents(settings: Settings) -> Iterator[Check]:
     for setting in (AGENT, GATEWAY):
         if address := settings[setting]:
             try:
-                status = Link(address, settings[TOKEN]).request("/v1/logs", b"", _ANSWER_TIMEOUT_S).status
+                status = (
+                    Link(address, settings[TOKEN], settings)
+                    .request("/v1/logs", b"", _ANSWER_TIMEOUT_S)
+                    .status
+                )
             except Unreachable as error:
                 yield Check(setting.key, "problem", f"{address} does not answer: {error}")
                 continue

@@ -48,6 +48,7 @@ class Gateway:
         self._layouts: Recent[bytes, list[TensorInfo]] = Recent(_KEPT_LAYOUTS)
         self._contents: Recent[bytes, tuple[bytes, bytes]] = Recent(_KEPT_CONTENTS)
         self._exporters: dict[Replicas, _Node] = {}
+        self._snapshot_exporters: Recent[str, str] = Recent(_KEPT_LAYOUTS)
         self._interval = 1
         self._last_finish_s = 0.0
 
@@ -90,6 +91,8 @@ class Gateway:
 
     def _reply(self, digest: Digest, missing: list[bytes]) -> DigestReply:
         node = self._nodes.get(digest.source.node)
+        exporters = {key: self._snapshot_exporters.get(key) or digest.source.node for key in digest.snapshots}
+        self._snapshot_exporters.update(exporters)
         return DigestReply(
             self._name,
             self.engine.settled_in(digest.training),
@@ -100,6 +103,7 @@ class Gateway:
             missing=missing,
             period_s=min(len(self._nodes) / _DIGESTS_PER_S, _SILENT_AFTER_S / 3),
             asks=True,
+            snapshot_exporters=exporters,
         )
 
     def _missing(self, digest: Digest) -> list[bytes]:

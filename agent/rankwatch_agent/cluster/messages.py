@@ -48,6 +48,8 @@ class Digest(msgspec.Struct, omit_defaults=True):
     training: int = 0
     # Key -> fingerprints and norms.
     contents: dict[bytes, tuple[bytes, bytes]] = {}
+    # The hashes of environments that the node would export.
+    snapshots: list[str] = []
 
 
 class DigestReply(msgspec.Struct, omit_defaults=True):
@@ -73,6 +75,8 @@ class DigestReply(msgspec.Struct, omit_defaults=True):
     asks: bool = False
     # The least time between a node's digests, unless it is in a hurry.
     period_s: float = 0.0
+    # For each of the digest's snapshots, the node that exports it.
+    snapshot_exporters: dict[str, str] = {}
 
 
 def abridged(digest: Digest, asked: Collection[bytes] = ()) -> Digest:

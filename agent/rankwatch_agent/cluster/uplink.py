@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 import msgspec
 import xxhash
 
-from rankwatch.export.link import Link, Unreachable
+from rankwatch.link import Link, Unreachable
 from rankwatch.schema.agent import DROPPED
 from rankwatch.schema.codec import pack
 from rankwatch.schema.findings import Finding
@@ -21,6 +21,7 @@ from rankwatch.schema.liveness import RankEnd, RankResumed
 from rankwatch.schema.records import Batch, RankExit, RankInfo, Record, Source
 from rankwatch.schema.steps import FORWARD, StepRecord, TrainingSwitch
 from rankwatch.schema.tensors import WEIGHT_AFTER, ReplicaReport, Replicas
+from rankwatch.settings.load import Settings
 from rankwatch_agent.cluster.messages import DIGEST_PATH, Digest, DigestReply, Vote, abridged, in_full
 from rankwatch_agent.detect.detector import registered
 from rankwatch_agent.detect.recent import Recent
@@ -45,6 +46,8 @@ class Digester:
     def __init__(self, source: Source) -> None:
         self._layouts: Recent[bytes, bytes] = Recent()
         self.whereabouts = Whereabouts()
+        # The hashes of the environments that this node has yet to export.
+        self.snapshots: list[str] = []
         self._source = source
         self._sender = os.urandom(8).hex()
         self._sequence = 0
@@ -108,6 +111,7 @@ class Digester:
             settled_step=settled_step,
             finished=finished,
             training=training,
+            snapshots=self.snapshots,
         )
         self._batches.clear()
         self._unsent_findings = []
@@ -160,10 +164,12 @@ class Uplink:
         self._is_starting = self._is_failing = False
         self._gateway_asks = False
 
-    def connect(self, url: str, token: str | None, is_starting: bool = False) -> None:
+    def connect(self, url: str, token: str | None, settings: Settings, is_starting: bool = False) -> None:
         """`is_starting`: the gateway is the job's own, and may not be listening yet."""
         self._url, self._last_seen_s, self._is_starting = url, time.monotonic(), is_starting
-        threading.Thread(target=self._send_loop, args=(Link(url, token),), name="uplink", daemon=True).start()
+        threading.Thread(
+            target=self._send_loop, args=(Link(url, token, settings),), name="uplink", daemon=True
+        ).start()
 
     def close(self) -> None:
         self._closed.set()

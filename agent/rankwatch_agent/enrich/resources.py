@@ -12,17 +12,8 @@ from opentelemetry.sdk.resources import OsResourceDetector, Resource
 from rankwatch.export.otlp import key_values
 from rankwatch.identity.resource import TELEMETRY_SDK, kubernetes_attributes
 from rankwatch.safety.user_text import attributes_from
-from rankwatch.schema import environment
-from rankwatch.schema.environment import Environment
-from rankwatch.schema.records import Attribute, Record
+from rankwatch.schema.records import Attribute
 
-_SUMMARY = {
-    "vcs.ref.head.revision": (environment.CODE, "commit"),
-    "vcs.ref.head.name": (environment.CODE, "branch"),
-    "rankwatch.environment.driver": (environment.SYSTEM, "driver"),
-    "rankwatch.environment.torch": (environment.PACKAGES, "torch"),
-    "rankwatch.environment.jax": (environment.PACKAGES, "jax"),
-}
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64"}
 # What a resource says about its machine, and a rank's about its place in the job.
 _MACHINE = ("host.", "os.", "k8s.", "cloud.", "container.")
@@ -56,14 +47,6 @@ def agent_resource(name: str) -> dict[str, Attribute]:
 
 def topology(rank_resource: Mapping[str, Attribute]) -> dict[str, Attribute]:
     return {key: value for key, value in rank_resource.items() if key.startswith(_TOPOLOGY)}
-
-
-def environment_summary(record: Record) -> dict[str, Attribute]:
-    """The few facts that most often tell one run from another. The run folder has all the rest."""
-    if not isinstance(record, Environment):
-        return {}
-    found = {key: record.sections.get(section, {}).get(name) for key, (section, name) in _SUMMARY.items()}
-    return {key: value for key, value in found.items() if isinstance(value, str)}
 
 
 def scalar_attributes(pairs: Any) -> dict[str, Attribute]:

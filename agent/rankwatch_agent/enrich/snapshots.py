@@ -11,7 +11,8 @@ from rankwatch.safety.scrub import scrub_text
 from rankwatch.schema import environment as names
 from rankwatch.schema.environment import Environment, Sections
 from rankwatch.schema.findings import strict_json
-from rankwatch.schema.records import Attribute, Event, FrameworkInfo, Source
+from rankwatch.schema.records import Attribute, Event, FrameworkInfo, Record, Source
+from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.telemetry import ENVIRONMENT_EVENT, ENVIRONMENT_HASH
 from rankwatch_agent.detect.config.vocabulary import is_noise
 from rankwatch_agent.store.snapshots import sections_in
@@ -55,7 +56,14 @@ class Snapshots:
         self._whole: dict[int | None, dict[str, Attribute]] = {}
         self._hashes: set[str] = set()
 
-    def observe(self, source: Source, record: Environment | FrameworkInfo) -> None:
+    def observe(self, source: Source, record: Record) -> None:
+        if isinstance(record, StepRecord) and source.rank not in self._stepped:
+            self._stepped.add(source.rank)
+            self.settle()
+        elif isinstance(record, Environment | FrameworkInfo):
+            self._add(source, record)
+
+    def _add(self, source: Source, record: Environment | FrameworkInfo) -> None:
         self._nodes[source.rank] = source.node
         for name, values in sections_in(record).items():
             self._own[source.rank].setdefault(name, {}).update(values)
@@ -64,9 +72,6 @@ class Snapshots:
         for rank in (rank for rank, node in self._nodes.items() if node == source.node):
             self._changed_s.setdefault(rank, time.monotonic())
             self._so_far[rank] = _facts(self._sections(rank))
-
-    def note_step(self, rank: int | None) -> None:
-        self._stepped.add(rank)
 
     def attributes(self, rank: int | None, only_whole: bool) -> dict[str, Attribute]:
         """With no rank, those of the first. `only_whole`: nothing, in place of what is known so far."""

@@ -8,9 +8,8 @@ from typing import Any
 from rankwatch.export import otlp, variables
 from rankwatch.identity.resource import KUBERNETES_NODE
 from rankwatch.schema.agent import ATTEMPT_ENDED, ATTEMPT_STARTED, OMITTED_SERIES, Signal
-from rankwatch.schema.environment import Environment
 from rankwatch.schema.findings import Finding
-from rankwatch.schema.records import Attribute, Event, FrameworkInfo, RankInfo, Reading, Record, Source, Span
+from rankwatch.schema.records import Attribute, Event, RankInfo, Reading, Record, Source, Span
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import Replicas, TensorTable
 from rankwatch.settings.agent import TENSOR_SERIES
@@ -65,21 +64,20 @@ class Telemetry:
         self._ranks = ChainMap(self._job.ranks, whole_job.ranks)
 
     def resume(self, own_findings: Iterable[Finding]) -> None:
-        """An earlier agent has reported them."""
+        """An earlier agent has exported them, and the snapshots that were whole."""
+        self.snapshots.settle()
+        self.snapshots.unsent.clear()
         for finding in own_findings:
             self._counts.add(finding, suspects_of(finding, self._ranks), is_new=False)
 
     def observe(self, source: Source, record: Record) -> None:
         """A rank's record. The rank sends the OTLP of its own spans, events and readings."""
+        self.snapshots.observe(source, record)
         if isinstance(record, TensorTable):
             self._tensors.observe(source, record)
         elif isinstance(record, StepRecord):
             self._is_automatic = record.automatic
-            self.snapshots.note_step(source.rank)
-            self.snapshots.settle()
             self._send_spans(self._traces.observe(source, record))
-        elif isinstance(record, Environment | FrameworkInfo):
-            self.snapshots.observe(source, record)
         elif isinstance(record, RankInfo) and not self._has_started:
             self._has_started = True
             self._send_event(ATTEMPT_STARTED, {"dl.world_size": self._job.world_size})
@@ -105,12 +103,14 @@ class Telemetry:
             log = otlp.finding_log(self._source, finding, suspects)
             self._send("logs", otlp.logs_request(self._resource_of(finding), [log]))
 
-    def send_snapshots(self, speaks_for: Callable[[str], bool], last: bool) -> None:
-        """`speaks_for` says whether this node is the one that exports the snapshot with a hash."""
+    def send_snapshots(self, exporter_of: Callable[[str], str | None], last: bool) -> None:
+        """`exporter_of` gives the node that exports the snapshot with a hash, once that is decided."""
         self.snapshots.settle(last)
-        for digest in list(filter(speaks_for, self.snapshots.unsent)):
+        for digest in list(filter(exporter_of, self.snapshots.unsent)):
             rank, event = self.snapshots.unsent.pop(digest)
-            self._send("logs", otlp.logs_request(self.resource(rank), [otlp.event_log(self._source, event)]))
+            if exporter_of(digest) == self._source.node:
+                log = otlp.event_log(self._source, event)
+                self._send("logs", otlp.logs_request(self.resource(rank), [log]))
 
     def send_end(self, findings: list[Finding]) -> None:
         self.send_finding_traces(last=True)
@@ -126,9 +126,8 @@ class Telemetry:
             self._traces_s = time.monotonic()
             self._send_spans(self._traces.take(max(len(self._job.ranks), 1)))
 
-    def send_counts(self, _: object, last: bool) -> None:
+    def send_counts(self, last: bool) -> None:
         """At once when they change."""
-        self.send_snapshots(lambda _: True, last)
         if self._counts.has_news or last or time.monotonic() - self._counts_s >= self._period_s:
             self._counts_s = time.monotonic()
             readings = [*self._counts.readings(), reading(OMITTED_SERIES, self._tensors.omitted_series)]

@@ -12,6 +12,7 @@ import msgspec
 import psutil
 
 from rankwatch.export.otlp import metrics_request
+from rankwatch.identity.attempt import claim_attempt
 from rankwatch.schema.agent import (
     ACCEPTED,
     DROPPED,
@@ -28,8 +29,8 @@ from rankwatch.settings.agent import HTTP, STORE_MB
 from rankwatch.settings.core import DIR, GATEWAY, run_name
 from rankwatch.settings.load import Settings
 from rankwatch_agent.cluster.messages import Digest
-from rankwatch_agent.enrich.resources import enrich, scalar_attributes, topology
-from rankwatch_agent.enrich.telemetry import METRICS_PERIOD_S, agent_resource
+from rankwatch_agent.enrich.resources import agent_resource, enrich, scalar_attributes, topology
+from rankwatch_agent.enrich.telemetry import metrics_period_s
 from rankwatch_agent.errors import CommandError
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.forward.forwarder import Forwarder
@@ -42,6 +43,7 @@ from rankwatch_agent.pipeline.attempt import Attempt, Services
 from rankwatch_agent.pipeline.terminal import Terminal
 from rankwatch_agent.receive.unpacking import decode
 from rankwatch_agent.store.presence import is_running
+from rankwatch_agent.store.tables import STORE_SUFFIX
 
 if TYPE_CHECKING:
     from rankwatch_agent.enrich.exposition import Exposition
@@ -89,7 +91,7 @@ class Agent:
         )
         self._only: Attempt | None = None
         self._start_ns = time.time_ns()
-        self._own_metrics_s = time.monotonic()
+        self._own_metrics_s, self._metrics_period_s = time.monotonic(), metrics_period_s()
         for metric, labels in ((ACCEPTED, SIGNALS), (REFUSED, STATUSES), (DROPPED, _DROP_REASONS)):
             for label in labels:
                 self.counters.add(metric, 0, label)
@@ -154,11 +156,18 @@ class Agent:
             attempt.uplink.hurry()
         return attempt.verdict_step if attempt else 2**63
 
+    def claim_attempt(self, run: str, restarts: int, start: str) -> int:
+        """Any thread may ask. Ranks that do not see the run folder cannot tell that its name was used."""
+        if self._only:
+            raise ValueError("this agent serves one attempt")
+        folder = self.folder / run_name(run)
+        return claim_attempt(folder, restarts, start, lambda at: any(folder.glob(f"*.{at}{STORE_SUFFIX}")))
+
     def findings_reply(self, key: Key) -> FindingsReply:
         return self.attempts[key].findings_reply() if key in self.attempts else FindingsReply([])
 
     def turn(self) -> None:
-        if time.monotonic() - self._own_metrics_s >= METRICS_PERIOD_S:
+        if time.monotonic() - self._own_metrics_s >= self._metrics_period_s:
             self._own_metrics_s = time.monotonic()
             if self.forwarder.lanes:
                 self._export(self._home, "metrics", self._own_metrics())
@@ -244,9 +253,13 @@ class Agent:
             attempt, about_job = self._job_of(present)
             attempts.add(attempt)
             is_from_rank &= bool(attempt and "rankwatch.run.id" in present and attempt.has_sender(present))
-            # It may come late, and a metric whose resource changes starts a second `target_info` series.
-            if attempt and signal != "metrics":
-                about_job = {**attempt.environment, **about_job}
+            rank = {**about_job, **present}.get("dl.rank")
+            # Each change of a metric's resource starts another `target_info` series, so it has just one.
+            if attempt and (signal != "metrics" or isinstance(rank, int)):
+                known = attempt.telemetry.snapshots.attributes(
+                    rank if isinstance(rank, int) else None, only_whole=signal == "metrics"
+                )
+                about_job = {**known, **about_job}
             enrich(group.resource, present, about_job)
         attempt = attempts.pop() if len(attempts) == 1 else None
         return (attempt.spool, is_from_rank) if attempt else (self._home, False)

@@ -18,7 +18,6 @@ from rankwatch_agent.cluster.gateway import Gateway
 from rankwatch_agent.cluster.messages import Digest, DigestReply
 from rankwatch_agent.cluster.uplink import Uplink
 from rankwatch_agent.detect.engine import Engine
-from rankwatch_agent.enrich.resources import environment_summary
 from rankwatch_agent.enrich.telemetry import Telemetry
 from rankwatch_agent.forward.notify import Notifier
 from rankwatch_agent.forward.spool import Spool
@@ -79,7 +78,6 @@ class Attempt:
         self.last_seen_s = time.monotonic()
         # The findings up to this step are in the ledger. Any thread may read it.
         self.verdict_step = -1
-        self.environment: dict[str, Attribute] = {}
         self._services = services
         self._id = os.urandom(8).hex()
         self._interval = 1
@@ -91,7 +89,7 @@ class Attempt:
         self._sequences = {key: last for store in spool.stores for key, last in store.sequences().items()}
         self._losses = Losses()
         if self.uplink and (url := services.settings[GATEWAY]):
-            self.uplink.connect(url, services.settings[TOKEN])
+            self.uplink.connect(url, services.settings[TOKEN], services.settings)
         self._resume(replays)
 
     @property
@@ -143,6 +141,7 @@ class Attempt:
         self.last_seen_s = time.monotonic()
         if self.gateway is None:
             self.gateway = Gateway(self._services.settings, self.source.attempt, self.ledger.findings)
+            self.telemetry.know_ranks_of(self.gateway.engine.job)
         reply = self.gateway.take(digest, time.time())
         self._enter(digest.findings, own=False)
         reply.to_print = self.ledger.take_unprinted()
@@ -208,6 +207,8 @@ class Attempt:
     def _consult_gateway(self, uplink: Uplink) -> None:
         if self._stage == "nodes" and time.monotonic() - self._stage_s < 1:
             uplink.hurry()
+        self.telemetry.snapshots.settle(last=self._stage == "nodes")
+        uplink.digester.snapshots = list(self.telemetry.snapshots.unsent)
         uplink.send(self.engine.settled_step, finished=self._stage == "nodes")
         for reply in uplink.take_replies():
             self._enter(reply.findings, own=False)
@@ -257,7 +258,6 @@ class Attempt:
         self._stage, self.verdict_step = "judged", 2**63
 
     def _judge(self, source: Source, record: Record) -> None:
-        self.environment.update(environment_summary(record))
         for each in (record, *self.engine.observe(source, record, time.time())):
             if self.uplink:
                 self.uplink.digester.observe(source, each)
@@ -304,8 +304,12 @@ class Attempt:
                 lambda group: alone or bool(uplink and uplink.exports_group(group)), last
             )
         self.telemetry.send_watched(last)
+        # Nodes that share an environment leave it to one of them.
+        exporters = uplink.last_reply.snapshot_exporters if uplink else {}
+        by_default = self.source.node if alone or last or (uplink and uplink.is_lost) else None
+        self.telemetry.send_snapshots(lambda digest: exporters.get(digest, by_default), last)
         if job.ranks or self.gateway:
-            self.telemetry.send_counts(self.ledger.own_counts, last)
+            self.telemetry.send_counts(last)
 
     def _note_gaps(self, gaps: dict[str, str]) -> None:
         if new := {what: why for what, why in gaps.items() if what not in self._gaps}:
@@ -322,5 +326,7 @@ class Attempt:
             list(self._losses.observe(batch))
             for record in batch.records:
                 self.keeping.note_stored(batch.source, record)
+                self.telemetry.snapshots.observe(batch.source, record)
                 self._judge(batch.source, record)
                 self._show_watchers(batch.source, record)
+        self.telemetry.resume(self.ledger.own_findings())

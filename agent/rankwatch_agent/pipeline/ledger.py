@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import Counter
 from collections.abc import Iterable
 
 from rankwatch.schema.findings import GRAVITY, Finding
@@ -15,9 +14,6 @@ class Ledger:
 
     def __init__(self, earlier: Iterable[FindingRow], terminal: Terminal) -> None:
         self._rows = {row.finding.id: row for row in earlier}
-        self.own_counts: Counter[tuple[str, str]] = Counter(
-            (finding.kind, finding.severity) for finding in self.own_findings()
-        )
         self._terminal = terminal
         self._unprinted: list[str] = []
         self._instance = os.urandom(4).hex()
@@ -48,10 +44,8 @@ class Ledger:
         own = known.own if known and not is_news else own
         self._rows[finding.id] = FindingRow(finding, own, time.time_ns())
         self._changes += 1
-        if own and is_news:
-            self.own_counts[finding.kind, finding.severity] += 1
-            if finding.severity != "info":
-                self.announce(finding.id)
+        if own and is_news and finding.severity != "info":
+            self.announce(finding.id)
         return self._rows[finding.id]
 
     def announce(self, finding_id: str) -> None:

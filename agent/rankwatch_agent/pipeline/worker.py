@@ -59,6 +59,9 @@ class Pipeline:
     def verdict_step(self, key: Key) -> int:
         return self.agent.verdict_step(key)
 
+    def claim_attempt(self, run: str, restarts: int, start: str) -> int:
+        return self.agent.claim_attempt(run, restarts, start)
+
     def findings(self, key: Key) -> Future[FindingsReply]:
         return self.call(self.agent.findings_reply, key)
 

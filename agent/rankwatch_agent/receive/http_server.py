@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError, Message
 from google.rpc.status_pb2 import Status
 
 from rankwatch.schema.agent import SIGNALS, Signal
-from rankwatch.schema.link import FINDINGS_PATH
+from rankwatch.schema.link import ATTEMPT_PATH, FINDINGS_PATH
 from rankwatch_agent.cluster.messages import DIGEST_PATH
 from rankwatch_agent.otlp.json_encoding import from_json, to_json
 from rankwatch_agent.otlp.refusal import MAX_REQUEST_BYTES, RETRY_AFTER_S, Refusal, check_token
@@ -51,6 +51,7 @@ async def serving(
     app.router.add_get("/healthz", routes.health)
     if not digests_only:
         app.router.add_get(FINDINGS_PATH, routes.findings)
+        app.router.add_post(ATTEMPT_PATH, routes.attempt)
         app.router.add_get("/metrics", routes.metrics)
         for signal in SIGNALS:
             app.router.add_post(f"/v1/{signal}", partial(routes.export, signal))
@@ -118,6 +119,18 @@ class _Routes:
         async with self._body(request) as body:
             reply = await asyncio.wrap_future(self._pipeline.digest(body))
         return web.Response(body=reply, content_type=MSGPACK)
+
+    async def attempt(self, request: web.Request) -> web.Response:
+        if request.content_type != PROTOBUF:
+            raise Refusal("unsupported", f"Content-Type must be {PROTOBUF}")
+        try:
+            run, restarts, start = (request.query[name] for name in ("run", "restarts", "start"))
+            if not (restarts.isdecimal() and len(restarts) < 10):
+                raise ValueError("restarts is not a count")
+            attempt = await asyncio.to_thread(self._pipeline.claim_attempt, run, int(restarts), start)
+        except (KeyError, ValueError) as error:
+            raise Refusal("undecodable", f"expected run, restarts and start: {error}") from error
+        return web.Response(text=str(attempt))
 
     async def findings(self, request: web.Request) -> web.Response:
         try:

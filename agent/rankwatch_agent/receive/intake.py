@@ -20,6 +20,9 @@ class Intake(Protocol):
 
     def verdict_step(self, key: tuple[str, int]) -> int: ...
 
+    def claim_attempt(self, run: str, restarts: int, start: str) -> int:
+        """It waits for the disk. Raises ValueError."""
+
     def findings(self, key: tuple[str, int]) -> Future[FindingsReply]: ...
 
     def metrics_page(self) -> Future[Callable[[], bytes] | None]:

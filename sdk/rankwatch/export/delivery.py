@@ -8,9 +8,9 @@ from urllib.parse import urlencode
 import msgspec
 
 from rankwatch.export.encoder import Request
-from rankwatch.export.link import Link, Reply, Unreachable
 from rankwatch.export.sidecar import Sidecar
 from rankwatch.identity.placement import Identity
+from rankwatch.link import Link, Reply, Unreachable
 from rankwatch.safety import guard
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.link import (
@@ -38,7 +38,9 @@ class Delivery:
         self.dropped_records = 0
         self.job_interval = 1
         self.findings: list[Finding] = []
-        self._link = Link(str(self.sidecar.socket_path if self.sidecar else address), settings[TOKEN])
+        self._link = Link(
+            str(self.sidecar.socket_path if self.sidecar else address), settings[TOKEN], settings
+        )
         self._identity = identity
         self._introduce = introduce
         # The agent that has had the rank's names, if one has, and what it has yet to be told of them.
@@ -155,4 +157,6 @@ class Delivery:
         self._last_failure = cause
         self._failing_since_s = self._failing_since_s or time.monotonic()
         if time.monotonic() - self._failing_since_s > _WARN_AFTER_S:
-            guard.warn_once("the agent has not answered for a minute, so nothing is judged; training goes on")
+            guard.warn_once(
+                f"the agent has not answered for a minute, so nothing is judged; training goes on ({cause})"
+            )

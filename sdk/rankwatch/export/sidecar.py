@@ -27,6 +27,7 @@ from rankwatch.schema.agent import GatewayAddress, Presence, SidecarOrder, repla
 from rankwatch.schema.link import host_and_port, is_loopback
 from rankwatch.settings.core import DIR, GATEWAY, TOKEN
 from rankwatch.settings.load import CONFIG_VARIABLE, Settings
+from rankwatch.settings.tls import TLS_CERTIFICATE
 
 # The working directory is taken off the path: a user's own `queue.py` must not stand in for Python's.
 _LAUNCH = (
@@ -95,7 +96,8 @@ class Sidecar:
 
     def _own_gateway(self) -> GatewayAddress:
         host = os.environ.get("MASTER_ADDR", "").strip("[] ") or socket.gethostname()
-        url = f"http://{host_and_port(host, secrets.choice(_GATEWAY_PORTS))}"
+        scheme = "https" if self._settings[TLS_CERTIFICATE] else "http"
+        url = f"{scheme}://{host_and_port(host, secrets.choice(_GATEWAY_PORTS))}"
         # A port that is taken raises, and the next call draws another.
         gateway_socket(url).close()
         # Anyone who reaches the job's store can read it, so the user's own token stays out.

@@ -18,6 +18,10 @@ AGENT_HEADER = "rankwatch-agent"
 # that step. The reply is a FindingsReply in MessagePack.
 FINDINGS_PATH = "/rankwatch/v1/findings"
 
+# POST with `run`, `restarts`, and in `start` a name that all ranks of one launch share. The reply is the
+# number of that launch's attempt, as text.
+ATTEMPT_PATH = "/rankwatch/v1/attempt"
+
 
 class FindingsReply(msgspec.Struct):
     findings: list[Finding]

@@ -10,7 +10,7 @@ from typing import Any
 
 from rankwatch.schema.monitors import CC, OPTIMIZER, PARAM, SCOPES, WEIGHT_GRAD
 from rankwatch.schema.tensors import STATISTICS
-from rankwatch.settings.setting import whole_number, Setting, positive_integer, switch, text
+from rankwatch.settings.setting import Setting, positive_integer, switch, text, whole_number
 
 _COMMON_KEYS = ("enabled", "targets", "ops", "scopes")
 _OWN_KEYS = {

@@ -1,5 +1,6 @@
 """What an agent makes of its ranks' records: findings, their traces, and metrics within a budget."""
 
+import json
 import math
 from collections import Counter
 
@@ -11,14 +12,18 @@ from rankwatch.schema.codec import PACKED_EVENT
 from rankwatch.schema.environment import Environment
 from rankwatch.schema.findings import FINDINGS, KINDS
 from rankwatch.schema.records import Event
-from rankwatch.schema.steps import StepRecord, step_span_id, trace_id
+from rankwatch.schema.steps import StepRecord, TrainingSwitch, step_span_id, trace_id
+from rankwatch.schema.telemetry import ENVIRONMENT_EVENT, ENVIRONMENT_HASH
 from rankwatch.schema.tensors import STATISTICS
+from rankwatch_agent.detect.job import Job
 from rankwatch_agent.enrich.resources import scalar_attributes
+from rankwatch_agent.enrich.snapshots import MAX_SNAPSHOT_BYTES
+from rankwatch_agent.enrich.tensor_metrics import TensorMetrics
 from rankwatch_agent.forward.destinations import Destination
 from rankwatch_agent.otlp.prometheus_names import label_name, metric_name
 from rankwatch_agent.store.run_folder import Run
 from rig.peers import Backend, spans_body, stored_items
-from rig.simulated_agent import LocalAgent, Rank
+from rig.simulated_agent import LocalAgent, Rank, settings
 
 
 def run_steps(agent, ranks, steps, fault=lambda rank, step: {}):
@@ -144,6 +149,76 @@ def test_a_rank_s_own_sdk_gets_the_rank_s_place_and_events_get_the_environment(t
     assert (own["dl.rank"], own["rankwatch.run.id"]) == (1, "run")
     assert of_event["vcs.ref.head.revision"] == "abc123"
     assert "kept out" not in of_event.values()
+
+
+def test_each_distinct_environment_is_exported_once_within_its_bound(tmp_path, keep):
+    agent, ranks = keep(LocalAgent(tmp_path)), [Rank(rank, 3) for rank in range(3)]
+    of_node = {
+        "code": {"commit": "abc123"},
+        "system": {"driver": "550.54"},
+        "packages": {"torch": "2.13.0", **{f"package-{at}": "1.0" for at in range(20_000)}},
+    }
+    for number, rank in enumerate(ranks):
+        own = {
+            "arguments": {"local_rank": number, "data": "https://me:hunter2@store/" + "x" * 9999},
+            "variables": {
+                "CUDA_VISIBLE_DEVICES": str(number),
+                "NCCL_ALGO": "Tree" if number == 2 else "Ring",
+            },
+            "libraries": {"cuda": "12.8", "nccl": "2.27.3", "gpu": "H100"},
+        }
+        environment = Environment(sections=own if number else {**own, **of_node})
+        agent.send(rank, [*rank.introduction(), environment, *rank.step(0, traced=True)])
+        agent.send(rank, [environment, *rank.step(1, traced=True)])
+        agent.post(rank.encoder.metrics(0))
+    agent.finish()
+
+    run = Run(tmp_path / "run")
+    logs = [log for _, log in stored_items(run, "logs") if log.event_name == ENVIRONMENT_EVENT]
+    ring, tree = (scalar_attributes(log.attributes) for log in logs)
+    text = ring["rankwatch.environment.snapshot"]
+    snapshot = json.loads(text)
+    assert len(text) <= MAX_SNAPSHOT_BYTES and "hunter2" not in text
+    assert (snapshot["variables"]["NCCL_ALGO"], snapshot["code"]) == ("Ring", of_node["code"])
+    assert len(snapshot["packages"]) + ring["rankwatch.environment.omitted"] == len(of_node["packages"])
+    facts = {"torch": "2.13.0", "cuda": "12.8", "nccl": "2.27.3", "driver": "550.54", "gpu": "H100"}
+    for signal in ("traces", "metrics"):
+        latest = {resource.get("dl.rank"): resource for resource, _ in stored_items(run, signal)}
+        hashes = [latest[rank][ENVIRONMENT_HASH] for rank in range(3)]
+        assert hashes == [event[ENVIRONMENT_HASH] for event in (ring, ring, tree)]
+        assert {name: latest[1][f"rankwatch.environment.{name}"] for name in facts} == facts
+
+
+@pytest.mark.parametrize("replicated", [False, True])
+def test_the_agents_of_a_large_job_share_one_budget_of_series(replicated):
+    world_size, budget, exported = 512, 1000, []
+    for node in range(world_size // 8):
+        job = Job(settings())
+        tensors = TensorMetrics(job, budget)
+        for number in range(node * 8, node * 8 + 8):
+            rank = Rank(number, world_size, per_node=8, tensors=200, replicated=replicated)
+            for record in rank.introduction():
+                job.update(rank.source, record)
+            tensors.observe(rank.source, rank.step(0)[0])
+        by_rank = tensors.readings(1, lambda group, node=node: node == 3)
+        exported += [(rank, len(readings)) for rank, readings in by_rank.items()]
+
+    assert 0.9 * budget < sum(count for _, count in exported) <= budget
+    assert [rank for rank, _ in exported] == ([24] if replicated else list(range(0, world_size, 64)))
+
+
+def test_a_finding_s_trace_is_that_of_its_own_training(tmp_path, keep):
+    agent, rank = keep(LocalAgent(tmp_path)), Rank(0, 1)
+    run_steps(agent, [rank], 3, lambda rank, step: {"loss": 1.0})
+    agent.send(rank, [TrainingSwitch(training=1, step=0, time_ns=1)])
+    for step, loss in enumerate([2.0, math.nan]):
+        agent.send(rank, rank.step(step, loss=loss, automatic=True))
+    agent.finish()
+
+    spans = {span.name: span for _, span in stored_items(Run(tmp_path / "run"), "traces")}
+    assert {span.trace_id for span in spans.values()} == {trace_id("run", 0, 1, training=1)}
+    assert spans["rankwatch.finding"].parent_span_id == spans["train.step"].span_id
+    assert scalar_attributes(spans["train.step"].attributes)["rankwatch.loss"] == "nan"
 
 
 @pytest.mark.parametrize(

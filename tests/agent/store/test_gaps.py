@@ -123,5 +123,5 @@ def test_a_finding_is_printed_and_counted_again_only_when_it_has_become_graver()
     )
 
     assert [line.split()[1] for line in terminal.lines] == ["warning", "critical"]
-    assert ledger.own_counts["hardware", "critical"] == 1
+    assert [(own.kind, own.severity) for own in ledger.own_findings()] == [("hardware", "critical")]
     assert [(finding.severity, finding.message) for finding in ledger.findings] == [("critical", "hotter")]

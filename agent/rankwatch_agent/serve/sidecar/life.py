@@ -23,6 +23,7 @@ from rankwatch_agent.pipeline.agent import Agent
 from rankwatch_agent.pipeline.terminal import Terminal, log_to
 from rankwatch_agent.pipeline.worker import Pipeline
 from rankwatch_agent.receive.listening import listen
+from rankwatch_agent.receive.tls import server_tls
 from rankwatch_agent.serve.sidecar.node_folder import NodeFolder
 
 _POLL_S = 0.2
@@ -130,12 +131,14 @@ class _Sidecar:
             from rankwatch_agent.receive import http_server
 
             try:
+                tls = server_tls(self._settings)
                 listener = gateway_socket(address.url)
-            except OSError as error:
-                _log.warning("ranks are not compared across nodes: %s: %s", address.url, error.strerror)
+            except (OSError, CommandError) as error:
+                cause = error.strerror if isinstance(error, OSError) else error
+                _log.warning("ranks are not compared across nodes: %s: %s", address.url, cause)
                 return
-            await servers.enter_async_context(http_server.serving(self._pipeline, token, listener, True))
-        uplink.connect(address.url, token, is_starting=True)
+            await servers.enter_async_context(http_server.serving(self._pipeline, token, listener, True, tls))
+        uplink.connect(address.url, token, self._settings, is_starting=True)
 
     async def _ingest_leftovers(self) -> list[Path]:
         """Takes in what ranks have left behind, and returns what the store has no room for."""

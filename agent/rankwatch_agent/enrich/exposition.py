@@ -40,8 +40,9 @@ class Exposition(Collector):
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._lock = threading.Lock()
-        # (sample name, labels) -> its family, its value and when it came. The stalest is first.
-        self._series: dict[tuple[str, Labels], tuple[_Header, float, float]] = {}
+        # (sample name, labels) -> its family, its value, when it came and the labels shown.
+        # The stalest is first.
+        self._series: dict[tuple[str, Labels], tuple[_Header, float, float, Labels]] = {}
         counters.add(DROPPED, 0, "exposition")
 
     def take(self, request: Any, now_s: float) -> None:
@@ -49,7 +50,8 @@ class Exposition(Collector):
         with self._lock:
             self._expire(now_s)
             for header, name, labels, value in samples:
-                self._series.pop((name, labels), None)
+                key = name, _target(labels) if name == "target_info" else labels
+                self._series.pop(key, None)
                 if value is None:
                     continue
                 # The agent's own metrics and findings are what tells of the overflow, and of faults.
@@ -57,7 +59,7 @@ class Exposition(Collector):
                     name.startswith(("rankwatch_agent_", "rankwatch_findings"))
                     and len(self._series) < 2 * MAX_SERIES
                 ):
-                    self._series[name, labels] = (header, value, now_s)
+                    self._series[key] = (header, value, now_s, labels)
                 else:
                     self._counters.add(DROPPED, 1, "exposition")
 
@@ -70,7 +72,7 @@ class Exposition(Collector):
         with self._lock:
             series = list(self._series.items())
         families: dict[str, Family] = {}
-        for (name, labels), (header, value, _) in series:
+        for (name, _), (header, value, _, labels) in series:
             if header.name not in families:
                 stem = header.name.removesuffix("_total") if header.kind == "counter" else header.name
                 families[header.name] = Family(stem, header.description, header.kind)
@@ -81,6 +83,12 @@ class Exposition(Collector):
         stale = itertools.takewhile(lambda item: now_s - item[1][2] > _LIFETIME_S, self._series.items())
         for key, _ in list(stale):
             del self._series[key]
+
+
+def _target(labels: Labels) -> Labels:
+    """An instance's resource can grow, and a second `target_info` for it would break every join."""
+    identity = tuple(pair for pair in labels if pair[0] in ("instance", "job"))
+    return identity if "instance" in dict(identity) else labels
 
 
 def _samples(group: Any) -> Iterator[tuple[_Header, str, Labels, float | None]]:

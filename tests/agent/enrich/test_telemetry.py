@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from rankwatch.export.encoder import Request
+from rankwatch.export.otlp import metrics_request
 from rankwatch.schema.agent import ATTEMPT_ENDED, ATTEMPT_STARTED, OMITTED_SERIES
 from rankwatch.schema.codec import PACKED_EVENT
 from rankwatch.schema.environment import Environment
@@ -16,10 +17,12 @@ from rankwatch.schema.steps import StepRecord, TrainingSwitch, step_span_id, tra
 from rankwatch.schema.telemetry import ENVIRONMENT_EVENT, ENVIRONMENT_HASH
 from rankwatch.schema.tensors import STATISTICS
 from rankwatch_agent.detect.job import Job
+from rankwatch_agent.enrich.exposition import Exposition
 from rankwatch_agent.enrich.resources import scalar_attributes
 from rankwatch_agent.enrich.snapshots import MAX_SNAPSHOT_BYTES
 from rankwatch_agent.enrich.tensor_metrics import TensorMetrics
 from rankwatch_agent.forward.destinations import Destination
+from rankwatch_agent.otlp.counters import Counters, reading
 from rankwatch_agent.otlp.prometheus_names import label_name, metric_name
 from rankwatch_agent.store.run_folder import Run
 from rig.peers import Backend, spans_body, stored_items
@@ -219,6 +222,15 @@ def test_a_finding_s_trace_is_that_of_its_own_training(tmp_path, keep):
     assert {span.trace_id for span in spans.values()} == {trace_id("run", 0, 1, training=1)}
     assert spans["rankwatch.finding"].parent_span_id == spans["train.step"].span_id
     assert scalar_attributes(spans["train.step"].attributes)["rankwatch.loss"] == "nan"
+
+
+def test_a_resource_that_grows_keeps_one_target_info():
+    page, first = Exposition(Counters()), {"service.name": "job", "service.instance.id": "0", "dl.rank": 0}
+    for resource in (first, {**first, ENVIRONMENT_HASH: "abc"}):
+        page.take(metrics_request(resource, [reading(OMITTED_SERIES, 0)], 0), now_s=0)
+
+    (line,) = [line for line in page.render(now_s=1).splitlines() if line.startswith(b"target_info")]
+    assert b'rankwatch_environment_hash="abc"' in line
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import hashlib
 
 from rankwatch.schema.catalogue import Metric
+from rankwatch.schema.checkpoints import LOAD, SAVE
+from rankwatch.schema.liveness import COMPILE, EVALUATION
 from rankwatch.schema.records import Record
 
 STEP_SPAN = "train.step"
@@ -13,6 +15,9 @@ ITERATION_ATTRIBUTE = "dl.iteration"
 DATA, FORWARD, BACKWARD, OPTIMIZER = "data", "forward", "backward", "optimizer"
 # One compiled call that holds forward, backward and the update.
 COMPILED = "compiled"
+# What is left of a step: the user's own code between the phases.
+UNATTRIBUTED = "unattributed"
+PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, COMPILED)
 
 # The kinds of work that a step's plan can hold, in the order in which they get the budget. "details" is each
 # gradient before its reduction, Adam's bound, recomputation and the step's inputs.
@@ -58,6 +63,29 @@ class StepRecord(Record):
     work: int = 0
     # The budget made the plan. With an interval that the user has set, nothing is thinned.
     automatic: bool = False
+    # Of the model's first input, over all micro-batches: its rows, its token ids, and its elements.
+    samples: int | None = None
+    tokens: int | None = None
+    input_elements: int | None = None
+    # At the end of some steps: the resident memory, and the tensors on the device.
+    host_bytes: int | None = None
+    device_bytes: int | None = None
+
+    @property
+    def duration_s(self) -> float:
+        return (self.end_ns - self.start_ns) / 1e9
+
+    @property
+    def unattributed_s(self) -> float:
+        """Time in no phase, evaluation, save, load or compilation. Zero where the passes are not timed."""
+        seconds = self.seconds
+        if FORWARD not in seconds or BACKWARD not in seconds:
+            return 0.0
+        aside_s = sum(seconds.get(part, 0.0) for part in (EVALUATION, SAVE, LOAD, COMPILE))
+        if self.phases and self.phases[0][:2] == (DATA, 0):
+            # With no loader to time, all that comes before the first forward pass is in that phase.
+            aside_s = max(aside_s - seconds.get(DATA, 0.0), 0.0)
+        return max(self.duration_s - aside_s - sum(seconds.get(phase, 0.0) for phase in PHASES), 0.0)
 
     def planned(self, work: str) -> bool:
         return bool(self.work >> WORK.index(work) & 1) if self.work else self.checked
@@ -90,7 +118,11 @@ def _step_key(run: str, attempt: int, step: int, training: int) -> bytes:
 STEP = Metric("rankwatch.train.step", "gauge", "{step}", "The latest finished step.")
 STEP_DURATION = Metric("rankwatch.train.step.duration", "gauge", "s", "Mean duration of the latest steps.")
 PHASE_DURATION = Metric(
-    "rankwatch.train.phase.duration", "gauge", "s", "Mean time per step in each phase.", ("phase",)
+    "rankwatch.train.phase.duration",
+    "gauge",
+    "s",
+    "Mean time per step in each phase, and `unattributed`.",
+    ("phase",),
 )
 LAST_PROGRESS = Metric(
     "rankwatch.train.last_progress", "gauge", "s", "Unix time at which the latest step finished."

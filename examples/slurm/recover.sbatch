@@ -28,7 +28,7 @@ echo "$fault" >>"$faults"
 
 # Exits 1 when it names a node, and leaves the file as it is when it would name too many.
 excluded=$(mktemp)
-rankwatch fleet "$RANKWATCH_DIR" --exclude-file "$excluded" || true
+rankwatch fleet "$RANKWATCH_DIR" --exclude-file "$excluded" --max-percent 50 || true
 scontrol show job "$SLURM_JOB_ID" | sed -n 's/.*ExcNodeList=//p' | grep -vxF '(null)' >>"$excluded" || true
 nodes=$(paste -sd, "$excluded") && rm "$excluded"
 

@@ -28,6 +28,7 @@ from rankwatch.schema.records import Attribute, RankInfo, Reading, Source
 from rankwatch.settings.agent import HTTP, STORE_MB
 from rankwatch.settings.core import DIR, GATEWAY, run_name
 from rankwatch.settings.load import Settings
+from rankwatch.settings.sharing import GROUP
 from rankwatch_agent.cluster.messages import Digest
 from rankwatch_agent.enrich.resources import agent_resource, enrich, scalar_attributes, topology
 from rankwatch_agent.enrich.telemetry import metrics_period_s
@@ -43,6 +44,7 @@ from rankwatch_agent.pipeline.attempt import Attempt, Services
 from rankwatch_agent.pipeline.terminal import Terminal
 from rankwatch_agent.receive.unpacking import decode
 from rankwatch_agent.store.presence import is_running
+from rankwatch_agent.store.sharing import share_folder
 from rankwatch_agent.store.tables import STORE_SUFFIX
 
 if TYPE_CHECKING:
@@ -211,6 +213,8 @@ class Agent:
     def _open_spool(self, folder: Path, source: Source | None) -> Spool:
         cap_bytes = int(self.settings[STORE_MB] * (1 << 20))
         name = store_name(self.name, source.attempt if source else 0)
+        if (group := self.settings[GROUP]) is not None:
+            share_folder(folder, group)
         return Spool(folder, name, cap_bytes, self.forwarder, self.counters, source)
 
     def _attempt_of(self, source: Source) -> Attempt:

@@ -4,10 +4,12 @@ import glob
 import logging
 import time
 
+from rankwatch.settings.retention import RETENTION
 from rankwatch_agent.errors import CommandError
 from rankwatch_agent.forward.lane import Backlog
 from rankwatch_agent.pipeline.agent import Agent
 from rankwatch_agent.pipeline.attempt import Attempt
+from rankwatch_agent.pipeline.retention import start_pruning
 from rankwatch_agent.store.cursors import Cursors
 from rankwatch_agent.store.reader import StoreReader
 from rankwatch_agent.store.tables import STORE_SUFFIX
@@ -29,6 +31,8 @@ class Housekeeping:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._last_tick_s = 0.0
+        if (age_s := agent.settings[RETENTION]) is not None:
+            start_pruning(agent.folder, age_s)
         # Stores of runs that are over, with data that a destination still waits for.
         self._leftovers: list[Backlog] = []
         pattern = f"[!.]*/{glob.escape(agent.name)}.*{STORE_SUFFIX}"

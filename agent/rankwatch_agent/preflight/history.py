@@ -1,5 +1,6 @@
 """The health history, one file for each node, and baseline files."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +12,7 @@ from rankwatch.schema.agent import replace_file
 from rankwatch_agent.errors import CommandError
 from rankwatch_agent.preflight.results import FORMAT_VERSION, Check, Report
 from rankwatch_agent.preflight.speed import Reference, references
+from rankwatch_agent.store.sharing import share_file
 
 T = TypeVar("T")
 
@@ -28,7 +30,8 @@ class _Stored(msgspec.Struct):
 
 
 class History:
-    def __init__(self, folder: Path, node: str) -> None:
+    def __init__(self, folder: Path, node: str, group: int | None = None) -> None:
+        self._group = group
         self.path = folder / f"{quote(node, safe='')}.json"
         self._reports = read_history(self.path) if self.path.exists() else []
 
@@ -41,6 +44,10 @@ class History:
     def add(self, report: Report) -> None:
         self._reports = [*self._reports, report][-KEPT_REPORTS:]
         replace_file(self.path, msgspec.json.encode(_Stored(FORMAT_VERSION, self._reports)))
+        if self._group is not None:
+            # Stopping here would fail a healthy node.
+            with contextlib.suppress(OSError):
+                share_file(self.path, self._group)
 
 
 def read_history(path: Path) -> list[Report]:

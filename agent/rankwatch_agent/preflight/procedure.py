@@ -29,6 +29,8 @@ class Options:
     cpu_only: bool
     history_dir: Path
     baseline: dict[str, Reference]
+    # Who else may read the history.
+    group: int | None = None
 
 
 class _Node(msgspec.Struct):
@@ -65,7 +67,7 @@ class _Procedure:
         me = _Node(self._placement.host, found.value or [])
         self._nodes = self._cluster.agree(me, _Node, _named, dict[int, _Node], self._options.timeout_s)
         name = self._nodes[self._placement.node].name
-        history = History(self._options.history_dir, name)
+        history = History(self._options.history_dir, name, self._options.group)
         checks = [as_check("devices", found)] if found.fault else []
         checks += self._check_node(me.devices, history)
         checks += self._check_pairs()

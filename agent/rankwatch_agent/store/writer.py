@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from rankwatch.schema.agent import Signal
+from rankwatch.schema.agent import Signal, open_own
 from rankwatch.schema.codec import pack
 from rankwatch.schema.records import Batch
 from rankwatch.schema.tensors import TensorTable
@@ -99,7 +99,7 @@ class Store(Tables):
         with self._lock, contextlib.ExitStack() as to_close:
             try:
                 self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+                os.close(open_own(self.path, 0))
                 inode, file = self.path.stat().st_ino, connect(self.path, "rw")
                 to_close.callback(file.close)
                 # First, so that a store of a later format is left as it is.

@@ -1,5 +1,6 @@
 """The agent's own metrics, and the files through which ranks, agents and commands find each other."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,8 @@ SIGNALS: tuple[Signal, ...] = ("traces", "metrics", "logs")
 Phase = Literal["starting", "watching", "finishing", "forwarding", "done"]
 
 PRESENCE_SUFFIX = ".state"
+# Under RANKWATCH_GROUP. New files take the group of a folder that has the set-group-ID bit.
+SHARED_FOLDER_MODE, SHARED_FILE_MODE = 0o2750, 0o640
 
 # Log events of each agent that has ranks. The second has the number of steps, and of warnings and criticals.
 ATTEMPT_STARTED = "rankwatch.attempt.started"
@@ -101,11 +104,26 @@ def store_name(node: str, attempt: int) -> str:
     return f"{node}.{attempt}"
 
 
+def file_mode(folder: Path) -> int:
+    """Only this user can read our files, unless an agent has shared their folder with a group."""
+    return SHARED_FILE_MODE if folder.stat().st_mode & 0o7777 == SHARED_FOLDER_MODE else 0o600
+
+
+def open_own(path: Path, flags: int) -> int:
+    """Creates it with `file_mode`, whatever the umask."""
+    mode = file_mode(path.parent)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, mode)
+    if mode == SHARED_FILE_MODE:
+        with contextlib.suppress(OSError):
+            os.fchmod(descriptor, mode)
+    return descriptor
+
+
 def replace_file(path: Path, content: bytes) -> None:
-    """A reader sees the old content or the new, on any file system. Only this user can read it."""
+    """A reader sees the old content or the new, on any file system."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with open(open_own(draft, os.O_EXCL), "wb") as file:
             file.write(content)
         draft.replace(path)
     except OSError:

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from rankwatch.settings.setting import Setting
+
 _UNITS = {
     1: "s sec secs second seconds",
     60: "m min mins minute minutes",
@@ -20,3 +22,11 @@ def duration_s(value: Any) -> float:
             if match[2].lower() in names.split():
                 return float(match[1]) * seconds
     raise ValueError("expected a number and a unit (s, min, h, d or w), such as 30d")
+
+
+RETENTION: Setting[float | None] = Setting(
+    "retention",
+    duration_s,
+    None,
+    "A long-lived agent prunes runs of this age, such as `30d`. By default it keeps them all.",
+)

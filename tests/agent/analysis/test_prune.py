@@ -10,8 +10,9 @@ from rankwatch.settings.retention import duration_s
 from rankwatch_agent.analysis.fleet.prune import prune
 from rankwatch_agent.store.cursors import Cursors
 from rankwatch_agent.store.presence import PresenceWriter
-from rig import cli, run_job
+from rig import cli, run_job, wait_until
 from rig.hooks import finding
+from rig.peers import AgentProcess
 from rig.stored_runs import age, store_run
 
 
@@ -97,3 +98,14 @@ def test_an_age_needs_a_unit_that_cannot_be_mistaken():
     for text in ("30", "6M", "-1d", "1y", "nand", ""):
         with pytest.raises(ValueError, match="such as 30d"):
             duration_s(text)
+
+
+def test_a_long_lived_agent_prunes_by_its_retention(tmp_path, keep):
+    runs = tmp_path / "runs"
+    age(store_run(runs / "old"), 31)
+    age(store_run(runs / "a-day-younger"), 29)
+
+    keep(AgentProcess(tmp_path, env={"RANKWATCH_RETENTION": "30d"}))
+
+    wait_until(lambda: not (runs / "old").exists(), "the old run to go")
+    assert (runs / "a-day-younger/agent.0.sqlite").exists()

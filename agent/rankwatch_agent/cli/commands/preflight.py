@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from rankwatch.settings.core import DIR
+from rankwatch.settings.sharing import GROUP
 from rankwatch_agent.cli.common import JsonOption, checked_settings, console, print_json
 from rankwatch_agent.errors import CommandError
 
@@ -65,6 +66,7 @@ def command(
         cpu_only=cpu,
         history_dir=history or Path(settings[DIR]).expanduser() / HISTORY_FOLDER,
         baseline=read_baseline(baseline) if baseline else {},
+        group=settings[GROUP],
     )
     # A wrong path or address should not come to light only after the tests.
     destinations = preflight_destinations(settings)

@@ -78,7 +78,7 @@ class Slurm:
         # When the first process of a process namespace dies, the kernel ends all the others.
         spaces = ["--net", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"]
         with (folder / "boot.log").open("w") as log:
-            command = ["unshare", *spaces, "bash", "-c", _BOOT, folder, *NODES]
+            command = ["setpriv", "--pdeathsig=KILL", "unshare", *spaces, "bash", "-c", _BOOT, folder, *NODES]
             self._unshare = subprocess.Popen(command, env=self._env, stdout=log, stderr=log)
         with contextlib.ExitStack() as unless_up:
             unless_up.callback(self.close)

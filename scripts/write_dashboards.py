@@ -84,6 +84,10 @@ def job() -> dashboard.Dashboard:
     loss = of_run("rankwatch_train_loss")
     phases = of_run("rankwatch_train_phase_duration_seconds")
     gpu = "rank {{dl_rank}} {{hw_name}}"
+
+    def per_second(title: str, unit: str, counter: str) -> timeseries.Panel:
+        return graph(title, unit, {"all ranks": f"sum(rate({of_run(counter)}[$__rate_interval]))"})
+
     return board(
         "job",
         [
@@ -98,6 +102,19 @@ def job() -> dashboard.Dashboard:
             graph("Loss over ranks", "none", {kind: f"{kind}({loss})" for kind in ("avg", "min", "max")}),
             graph("Gradient norm", "none", {"largest": f"max({of_run('rankwatch_train_gradient_norm')})"}),
             graph("Learning rate", "sci", {"rate": f"max({of_run('rankwatch_train_learning_rate')})"}),
+            per_second("Samples a second", "short", "rankwatch_train_samples_total"),
+            per_second("Tokens a second", "short", "rankwatch_train_tokens_total"),
+            per_second("FLOP/s", "flops", "rankwatch_train_flops_total"),
+            graph(
+                "Share of peak FLOP/s",
+                "percentunit",
+                {"mean": f"avg({of_run('rankwatch_train_utilization_ratio')})"},
+            ),
+            graph(
+                "Memory between steps, highest",
+                "bytes",
+                {"{{place}}": f"max by (place) ({of_run('rankwatch_train_memory_bytes')})"},
+            ),
             graph("Step time, slowest ranks", "s", {BY_RANK: f"topk(8, {step_s})"}),
             graph("Time per step by phase", "s", {"{{phase}}": f"avg by (phase) ({phases})"}),
             graph(

@@ -13,6 +13,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from rankwatch.export import otlp
+from rankwatch.schema import vitals
 from rankwatch.schema.catalogue import metrics
 from rankwatch.schema.records import Reading
 from rig import Job, wait_until
@@ -135,7 +136,7 @@ def test_the_findings_step_is_one_trace_of_three_ranks_in_jaeger(stack, tmp_path
 
 def dashboard_queries(source):
     """(title, query) with the variables filled in as Grafana would."""
-    values = {"$run": RUN, "$scope": "gradient", "$tensor": ".*", "$__range": "1h"}
+    values = {"$run": RUN, "$scope": "gradient", "$tensor": ".*", "$__range": "1h", "$__rate_interval": "1m"}
     for path in sorted((servers.CONFIG / "grafana" / "dashboards").glob("*.json")):
         board = json.loads(path.read_text())
         parts = [
@@ -153,13 +154,14 @@ def dashboard_queries(source):
 
 
 def test_every_dashboard_query_returns_data(stack):
-    # The one stand-in: there is no GPU here, so its readings are made up, from the catalogue.
+    # Stand-ins, from the catalogue: there is no GPU here, and this job has no tokens and no known peak.
+    throughput = (vitals.SAMPLES, vitals.TOKENS, vitals.FLOPS, vitals.UTILIZATION, vitals.MEMORY)
     readings = [
         Reading(
             metric=name, value=1, time_ns=time.time_ns(), attributes=dict.fromkeys(metric.attributes, "0")
         )
         for name, metric in metrics().items()
-        if name.startswith("hw.")
+        if name.startswith("hw.") or metric in throughput
     ]
     request = otlp.metrics_request({"rankwatch.run.id": RUN, "dl.rank": 0}, readings, start_ns=0)
     assert stack.agent.request("/v1/metrics", request.SerializeToString()).status == 200
@@ -172,7 +174,7 @@ def test_every_dashboard_query_returns_data(stack):
             return any(variable[2] in found["metric"] for found in series(variable[1]))
         return bool(series(query))
 
-    wait_until(lambda: series("hw_errors_total"), "the scrape")
+    wait_until(lambda: series("rate(hw_errors_total[1m])"), "two scrapes")
     queries = list(dashboard_queries("prometheus"))
     assert len(queries) > 30
     assert [title for title, query in queries if not has_data(query)] == []

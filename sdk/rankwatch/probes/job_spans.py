@@ -6,6 +6,7 @@ current span would not do: steps end inside the job's `with` blocks, which then 
 
 import functools
 import inspect
+import sys
 import time
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
 
+_SDK = "opentelemetry.sdk.trace"
 # The export thread learns the run's name just after the first step begins. One span may wait for it.
 _IDENTITY_WAIT_S = 0.25
 
@@ -31,7 +33,13 @@ class JobSpans(Probe):
         # The latest step that a span has joined, and its number at that time.
         self._joined: tuple[Step, int] | None = None
         self._wait_ends_s: float | None = None
-        when_imported("opentelemetry.sdk.trace", self.part, self._wrap)
+
+    def start(self) -> None:
+        # Waiting for an import takes wrapt, which imports asyncio. Any job with a framework has it already.
+        if _SDK in sys.modules:
+            self._wrap(sys.modules[_SDK])
+        elif "wrapt" in sys.modules:
+            when_imported(_SDK, self.part, self._wrap)
 
     def close(self) -> None:
         if self._joined and self._joined[0] is self.recorder.step:

@@ -107,9 +107,8 @@ def _flip(tensor: TensorInfo, was: np.void, now: np.void, scope: str) -> Flip | 
     """Set when exactly one bit changed, with no sign of a deliberate write."""
     count = int(now["count"])
     # Clamping a bf16 scalar, such as a temperature, often changes exactly one bit.
-    if (count == 1 and not tensor.shard and scope != STATE_BEFORE) or (
-        count > 1 and _is_clamp(tensor, was, now)
-    ):
+    is_scalar = count == 1 and not tensor.shard
+    if scope != STATE_BEFORE and (is_scalar or (count > 1 and _is_clamp(tensor, was, now))):
         return None
     change = locate(was["fingerprint"], now["fingerprint"], tensor.dtype, count)
     return Flip(tensor, change.element, change.bits[0]) if change and len(change.bits) == 1 else None
@@ -118,9 +117,11 @@ def _flip(tensor: TensorInfo, was: np.void, now: np.void, scope: str) -> Flip | 
 def _is_clamp(tensor: TensorInfo, was: np.void, now: np.void) -> bool:
     """The extreme came back a little, to a number that a person would write."""
     precision = _FLOATS[tensor.dtype][0] if tensor.dtype in _FLOATS else 0.0
+    # In 16 bits, many values lie close to a number of two digits by chance.
+    digits = 1 if precision > 1e-4 else 2
     return any(
         sign * now[end] < sign * was[end]
         and math.isclose(now[end], was[end], rel_tol=0.1)
-        and math.isclose(now[end], float(f"{now[end]:.2g}"), rel_tol=precision / 2)
+        and math.isclose(now[end], float(f"{now[end]:.{digits}g}"), rel_tol=precision / 2)
         for end, sign in (("max", 1), ("min", -1))
     )

@@ -83,7 +83,7 @@ def test_msprobes_options_of_single_monitors_are_taken(tmp_path):
         ({"monitors": {"param": {"targets": [[]]}}}, "param: expected text"),
         ({"rank": [-1]}, "rank: expected a rank, or a list of ranks"),
         ({"format": "tensorboard"}, "format: expected csv"),
-        ({"halt": "warning"}, "halt: expected critical or off"),
+        ({"halt": "warning"}, "halt: expected critical, critical,hang or off"),
         ({"replay_percent": 101}, "replay_percent: expected a number from 0 to 100"),
     ],
 )

@@ -177,9 +177,6 @@ class OperatorReplay(Probe):
             return
         if not recorder.schedule.automatic:
             self._purse_s -= hooks_s + own_s
-        elif step.plan == EVERYTHING and recorder.settings[REPLAY_PERCENT] is None:
-            # The schedule takes such a step for an opening one, and leaves the credit alone.
-            recorder.schedule.charge(REPLAY, step.number, recorder.schedule.spent_s[REPLAY])
 
     def _queue(self, step: Step, replay: Replay) -> None:
         recorder, results = self.recorder, replay.results

@@ -96,7 +96,7 @@ def test_the_demo_shows_the_flipped_bit_and_points_to_the_report(tmp_path):
     done = cli("demo", env=clean_env(RANKWATCH_STRICT=1), cwd=tmp_path)
 
     assert done.returncode == 0, done.stderr
-    assert "3 ranks, 60 steps\n1 critical finding.\n" in done.stdout
+    assert "3 ranks, 32 steps\n1 critical finding.\n" in done.stdout
     assert "step 27, blocks.1.fc.weight[1234], bit 3 changed between steps" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("See the whole run: rankwatch report rankwatch-runs/")
 

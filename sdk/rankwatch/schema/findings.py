@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from rankwatch.schema.catalogue import Metric
 from rankwatch.schema.records import Record
+from rankwatch.schema.telemetry import SUSPECT_DEVICE, SUSPECT_HOST, SUSPECT_NODE
 
 Severity = Literal["info", "warning", "critical"]
 
@@ -114,4 +115,4 @@ def strict_json(value: Any) -> Any:
     return value
 
 
-FINDINGS = Metric("rankwatch.findings", "counter", "{finding}", "Findings so far.", ("kind", "severity"))
+FINDINGS = Metric("rankwatch.findings", "counter", "{finding}", "Findings so far.", ("kind", "severity", SUSPECT_HOST, SUSPECT_NODE, SUSPECT_DEVICE))

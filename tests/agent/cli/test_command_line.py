@@ -58,7 +58,7 @@ def test_a_missing_path_is_one_line(call, path):
         if parameter.param_type_name == "argument":
             arguments.append("no-such-path")
         elif parameter.required:
-            arguments += [parameter.opts[0], next(iter(getattr(parameter.type, "choices", ())), "2")]
+            arguments += [parameter.opts[0], "30d" if parameter.name == "older_than" else "2"]
 
     assert_refused(call(*path, *arguments), "no-such-path")
 

@@ -24,7 +24,7 @@ _CAUSES: dict[str, tuple[tuple[str, ...], float]] = {
     "gradient_outlier": ((*_CORRUPTION, "non_finite"), 10),
     "spike": ((*_CORRUPTION, "non_finite", "gradient_outlier", "spike"), 10),
     "stalled_parameter": (("non_finite", "loss_scale"), math.inf),
-    "rank_failure": ((*_CORRUPTION, "non_finite"), 10),
+    "rank_failure": ((*_CORRUPTION, "non_finite", "hardware"), 10),
     "checkpoint": ((*_CORRUPTION, "non_finite"), math.inf),
     "hang": (("rank_failure",), math.inf),
 }

@@ -22,6 +22,20 @@ class RankGpu(Record):
     uuid: str
 
 
+class GpuUnwatched(Record):
+    """The agent cannot read the health of the GPU that this rank trains on."""
+
+    reason: str
+
+
+class DeviceError(Record):
+    """A rank's GPU has failed for good, as after an illegal access. The job may not have noticed yet."""
+
+    detail: str
+    time_ns: int
+    step: int
+
+
 class GpuHealth(Record):
     """One GPU's error counters. Its source is the rank on that GPU. None: the GPU does not report it."""
 

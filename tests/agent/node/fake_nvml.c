@@ -1,8 +1,9 @@
 /* Stands in for libnvidia-ml.so.1, so that the real Python binding runs without a GPU.
    It has three GPUs, of which the first is hidden, and only the older names of renamed queries. */
 #include <stdio.h>
+#include <string.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15 };
+enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15 };
 typedef unsigned long long u64;
 typedef struct { unsigned index; } gpu;
 typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } process;
@@ -52,3 +53,9 @@ int nvmlEventSetWait_v2(u64 *set, event *next, unsigned timeout_ms) {
     xid = 0;
     return OK;
 }
+/* GPU 2 has a MIG device. */
+int nvmlDeviceGetHandleByUUID(const char *uuid, gpu **part) {
+    *part = &gpus[2];
+    return strcmp(uuid, "MIG-part") ? NOT_FOUND : OK;
+}
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(gpu *part, gpu **device) { *device = part; return OK; }

@@ -9,11 +9,13 @@ import psutil
 import pynvml
 import pytest
 
-from rankwatch.schema.hardware import GpuHealth, Headroom, RankGpu
+from rankwatch.schema.hardware import GpuHealth, GpuUnwatched, Headroom, RankGpu
+from rankwatch.schema.liveness import RankEnd
 from rankwatch.schema.records import RankInfo, Reading, Source
+from rankwatch.schema.steps import StepRecord
 from rankwatch.settings.load import load_settings
 from rankwatch_agent.node.watcher import WatchContext
-from rankwatch_agent.node.watchers import host
+from rankwatch_agent.node.watchers import gpus, host
 from rankwatch_agent.node.watchers.gpus import Gpus
 from rig.simulated_job import SimulatedJob
 
@@ -72,6 +74,7 @@ def library(tmp_path_factory):
 def node(library, tmp_path, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlLib", library)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr(gpus, "_READING_S", 0)
     return Node(library, tmp_path)
 
 
@@ -123,7 +126,27 @@ def test_a_lost_gpu_is_critical_and_a_programs_xid_is_a_warning(node, fault, exp
     assert node.findings_after(**fault) == [expected]
 
 
-def test_no_driver_is_no_error(tmp_path, monkeypatch):
+def test_an_xid_is_read_between_readings_and_explains_the_crash_that_follows(node, monkeypatch):
+    monkeypatch.setattr(gpus, "_READING_S", 1000)
+    assert node.findings_after() == []
+    assert node.findings_after(xid=79) == [("critical", [0], ["xid 79"])]
+
+    node._job.tell({0: RankEnd(cause="signal", detail="SIGABRT", step=1, time_ns=1, last_progress_ns=1)})
+    node._job.wait(20)
+    (finding,) = node._job.finish()
+    assert [symptom["kind"] for symptom in finding.evidence["symptoms"]] == ["rank_failure"]
+
+
+def test_a_mig_device_is_watched_through_its_gpu_and_an_unknown_one_is_told_of(node):
+    node.watcher.observe(source(3), RankGpu(uuid="GPU-part"))
+    node.watcher.observe(source(2), RankGpu(uuid="GPU-other"))
+    found = list(node.watcher.poll())
+
+    assert (3, "GPU-2") in {(origin.rank, each.uuid) for origin, each in found if isinstance(each, GpuHealth)}
+    assert (source(2), GpuUnwatched("NVML does not list GPU-other")) in found
+
+
+def test_no_driver_is_told_of_only_where_a_rank_has_a_gpu(tmp_path, monkeypatch):
     def missing(name):
         raise OSError(name)
 
@@ -132,7 +155,16 @@ def test_no_driver_is_no_error(tmp_path, monkeypatch):
     watcher = Gpus(context(tmp_path))
     watcher.observe(source(0), INFO)
 
-    assert list(watcher.finish()) == []
+    assert list(watcher.poll()) == []
+
+    job = SimulatedJob(2)
+    for uuid in ("GPU-1", "GPU-2"):
+        watcher.observe(source(0), RankGpu(uuid=uuid))
+    for origin, record in watcher.finish():
+        job.tell({origin.rank: record})
+    (finding,) = job.finish()
+    assert (finding.severity, finding.evidence["rule"]) == ("info", "unwatched")
+    assert "NVML did not start" in finding.message
 
 
 def test_this_machine_and_process_are_read(tmp_path):
@@ -199,6 +231,7 @@ def test_a_schedulers_memory_limit_counts_and_page_cache_is_free(
 )
 def test_low_space_is_reported_once(resource, total, enough, low):
     job = SimulatedJob(1)
+    job.tell({0: StepRecord(step=0, start_ns=0, end_ns=1)})
     counts = []
     for free in (enough, low, low // 2):
         job.tell({None: Headroom(resource=resource, free_bytes=free, total_bytes=total)})

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from rankwatch.schema.findings import Finding, Severity
-from rankwatch.schema.hardware import GpuHealth, Headroom
+from rankwatch.schema.hardware import GpuHealth, GpuUnwatched, Headroom
 from rankwatch.schema.records import Source
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job, known
@@ -49,7 +49,7 @@ class _Event(NamedTuple):
 
 
 class Hardware(Detector):
-    wants = (GpuHealth, Headroom)
+    wants = (GpuHealth, GpuUnwatched, Headroom)
     spans_trainings = True
 
     def __init__(self, job: Job) -> None:
@@ -58,8 +58,28 @@ class Hardware(Detector):
         self._throttled: Counter[str] = Counter()
         self._reported: set[Hashable] = set()
 
-    def observe(self, source: Source, record: GpuHealth | Headroom) -> Iterator[Finding]:
+    def observe(self, source: Source, record: GpuHealth | GpuUnwatched | Headroom) -> Iterator[Finding]:
+        if isinstance(record, GpuUnwatched):
+            return self._unwatched(source, record)
         return self._space(source, record) if isinstance(record, Headroom) else self._gpu(source, record)
+
+    def _step(self) -> int:
+        """A finding without one would be taken for the cause of a failure days later."""
+        return max((latest.step for latest in self.job.latest.values()), default=0)
+
+    def _unwatched(self, source: Source, gpu: GpuUnwatched) -> Iterator[Finding]:
+        if (source.node, "unwatched") not in self._reported:
+            self._reported.add((source.node, "unwatched"))
+            yield Finding(
+                kind="hardware",
+                severity="info",
+                step=self._step(),
+                message=(
+                    f"XID events, ECC errors and throttling are not watched on {source.node}: {gpu.reason}."
+                    " In a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES."
+                ),
+                evidence={"rule": "unwatched", "node": source.node, "reason": gpu.reason},
+            )
 
     def _gpu(self, source: Source, gpu: GpuHealth) -> Iterator[Finding]:
         events = [event for event in self._events(gpu) if (gpu.uuid, event.name) not in self._reported]
@@ -124,6 +144,7 @@ class Hardware(Detector):
             yield Finding(
                 kind="hardware",
                 severity="warning",
+                step=self._step(),
                 message=(
                     f"{source.node} is low on {space.resource}{where}: {space.free_bytes / 2**20:,.0f} MiB"
                     f" of {space.total_bytes / 2**20:,.0f} MiB is free. {advice}"

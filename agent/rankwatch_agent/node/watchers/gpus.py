@@ -1,6 +1,7 @@
 """Reads, through NVML, the GPUs that this run's ranks train on. A node without the driver has none."""
 
 import contextlib
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from ctypes import c_void_p, cast
@@ -10,7 +11,8 @@ import pynvml as nvml
 
 from rankwatch.schema import hardware
 from rankwatch.schema.catalogue import Metric
-from rankwatch.schema.hardware import GpuHealth, RankGpu
+from rankwatch.schema.hardware import GpuHealth, GpuUnwatched, RankGpu
+from rankwatch.schema.liveness import RankEnd
 from rankwatch.schema.records import RankInfo, Record, Source
 from rankwatch_agent.node.watcher import WatchContext, Watcher
 from rankwatch_agent.otlp.counters import reading
@@ -23,6 +25,7 @@ _THROTTLES = {
     "slowdown": nvml.nvmlClocksThrottleReasonHwSlowdown,
 }
 _MAX_EVENTS = 256
+_READING_S = 10.0
 
 
 class _Gpu:
@@ -48,8 +51,9 @@ class _Gpu:
 
 
 class Gpus(Watcher):
-    wants = (RankInfo, RankGpu)
-    period_s = 10.0
+    wants = (RankInfo, RankGpu, RankEnd)
+    # An XID must be known before the crash that it causes is judged.
+    period_s = 0.5
 
     def __init__(self, context: WatchContext) -> None:
         super().__init__(context)
@@ -60,10 +64,14 @@ class Gpus(Watcher):
         self._ranks: dict[str, Source] = {}
         self._xid_totals: Counter[str] = Counter()
         self._first: list[tuple[Source, Record]] = []
-        self._is_open = False
-        with contextlib.suppress(nvml.NVMLError):
+        self._read_due_s = 0.0
+        self._why_closed = ""
+        try:
             nvml.nvmlInit()
-            self._is_open = True
+        except nvml.NVMLError as error:
+            self._why_closed = f"NVML did not start ({error})"
+            return
+        with contextlib.suppress(nvml.NVMLError):
             for index in range(nvml.nvmlDeviceGetCount()):
                 # A scheduler hides the GPUs of other jobs.
                 with contextlib.suppress(nvml.NVMLError):
@@ -72,9 +80,13 @@ class Gpus(Watcher):
             for gpu in self._gpus:
                 gpu.ask(nvml.nvmlDeviceRegisterEvents, nvml.nvmlEventTypeXidCriticalError, self._events)
 
-    def observe(self, source: Source, record: RankInfo | RankGpu) -> None:
-        if isinstance(record, RankGpu):
-            self._reported_uuids[source] = record.uuid
+    def observe(self, source: Source, record: RankInfo | RankGpu | RankEnd) -> None:
+        if isinstance(record, RankEnd):
+            self._read_due_s = 0.0
+        elif isinstance(record, RankGpu):
+            uuid = self._reported_uuids[source] = self._whole_gpu(record.uuid)
+            if all(gpu.uuid != uuid for gpu in self._gpus):
+                self._first.append((source, GpuUnwatched(self._why_closed or f"NVML does not list {uuid}")))
         else:
             self._pids[record.pid] = source
         # Errors count as new from the first reading on, so that one is not put off until the next poll.
@@ -84,19 +96,31 @@ class Gpus(Watcher):
     def poll(self) -> Iterator[tuple[Source, Record]]:
         yield from self._first
         self._first = []
-        self._tie()
         xids = self._new_xids()
+        if not xids and time.monotonic() < self._read_due_s:
+            return
+        self._read_due_s = time.monotonic() + _READING_S
+        self._tie()
         for gpu in self._gpus:
             if source := self._ranks.get(gpu.uuid):
                 yield from ((source, record) for record in self._read(gpu, xids[_address(gpu.handle)]))
 
     def finish(self) -> Iterator[tuple[Source, Record]]:
+        self._read_due_s = 0.0
         yield from self.poll()
         with contextlib.suppress(nvml.NVMLError):
             if self._events:
                 nvml.nvmlEventSetFree(self._events)
-            if self._is_open:
+            if not self._why_closed:
                 nvml.nvmlShutdown()
+
+    def _whole_gpu(self, uuid: str) -> str:
+        """The GPU that a MIG device is a part of, since errors are counted there."""
+        if self._gpus and all(gpu.uuid != uuid for gpu in self._gpus):
+            with contextlib.suppress(nvml.NVMLError):
+                part = nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid.removeprefix('GPU-')}")
+                return nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(part))
+        return uuid
 
     def _tie(self) -> list[_Gpu]:
         """Returns the GPUs that have just been given a rank. A rank's own word goes before the driver's

@@ -5,12 +5,12 @@ import torch.distributed as dist
 from torch import nn
 
 from rig import training
-from rig.training import WORLD_SIZE, Net
+from rig.training import RANK, WORLD_SIZE, Net, finish, flip_bit, weights_hash
 
 __all__ = [
-    *("RANK", "Net", "batch", "busy", "dist", "finish", "flip_bit", "join_nccl", "nn", "set_up"),
-    *("torch", "train_step", "weights_hash"),
-]
+    "RANK", "Net", "batch", "busy", "dist", "finish", "flip_bit", "join_nccl", "nn", "set_up", "torch",
+    "train_step", "weights_hash",
+]  # fmt: skip
 
 
 def set_up(**adam):

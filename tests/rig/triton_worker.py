@@ -49,7 +49,7 @@ def cpu_as_gpu():
 
 
 def measure_as_on_a_gpu(tensors, fault=None):
-    """The rows, the dtype and size of each Triton launch after the trials, and what `doctor` would say."""
+    """The rows, the dtypes in each Triton batch after the trials, and what `doctor` would say."""
     from rankwatch.tensors import triton_kernel, triton_programs
 
     faults = {
@@ -63,7 +63,7 @@ def measure_as_on_a_gpu(tensors, fault=None):
         verdict = triton_trial.describe_kernel(torch.device("cpu"))
         with mock.patch.object(triton_kernel, "TritonBatch", wraps=triton_kernel.TritonBatch) as batches:
             rows = measure(tensors).stats()
-    launches = sorted((str(call.args[0][0].dtype), len(call.args[0])) for call in batches.call_args_list)
+    launches = [[str(tensor.dtype) for tensor in call.args[0]] for call in batches.call_args_list]
     return rows, launches, verdict
 
 
@@ -81,10 +81,14 @@ def assembly(target, dtype):
     from rankwatch.tensors.triton_programs import join, scan
 
     program, constants, options = (
-        (scan, {"FORMAT": dtype, "LANES": kernel.SCAN_LANES}, kernel.SCAN_OPTIONS)
+        (
+            scan,
+            {"FORMAT": dtype, "BYTES": getattr(torch, dtype).itemsize, "LANES": kernel.SCAN_LANES},
+            kernel.SCAN_OPTIONS,
+        )
         if dtype
         else (join, {"LANES": kernel.JOIN_LANES}, kernel.JOIN_OPTIONS)
     )
-    types = {"tensors": "i32", **dict.fromkeys(constants, "constexpr")}
+    types = {"tensors": "i32", "first_chunk": "i32", **dict.fromkeys(constants, "constexpr")}
     source = ASTSource(program, {name: types.get(name, "*i64") for name in program.arg_names}, constants)
     return dict(triton.compile(source, GPUTarget(*target), dict(options)).asm)

@@ -18,6 +18,7 @@ from rankwatch.safety import guard
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import Coverage, RankInfo, Record
 from rankwatch.settings.load import Settings
+from rankwatch.tensors.device import DeviceLost
 
 _METRICS_PERIOD_S = 5.0
 _RETRY_S = 0.25
@@ -185,6 +186,9 @@ class Exporter:
             return [item]
         try:
             return item.build()
+        except DeviceLost:
+            self._queue.dropped += 1
+            return []
         except Exception as error:
             self._queue.dropped += 1
             guard.fail("a late reading", error)

@@ -34,6 +34,18 @@ class Collective(msgspec.Struct, frozen=True):
     finished: bool
 
 
+class DevicePlace(msgspec.Struct, frozen=True):
+    """The last of a rank's events that its GPU has passed."""
+
+    step: int
+    # Counts the step's events, so it orders ranks that run the same code.
+    index: int
+    # The phase that the GPU is then in. Empty between the phases.
+    phase: str
+    # The host has queued a later event.
+    is_busy: bool
+
+
 class RankPause(Record):
     """A rank has finished no step for a while. It is repeated, less and less often, until `RankResumed`."""
 
@@ -54,6 +66,7 @@ class RankPause(Record):
     collectives: list[Collective] = []
     # Of the forked data workers, while the rank waits for input.
     worker_stacks: list[list[Frame]] = []
+    device: DevicePlace | None = None
 
 
 class RankResumed(Record):

@@ -1,5 +1,6 @@
 """The step under way: what probes add to it, and how it becomes a record."""
 
+import contextlib
 import copy
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from rankwatch.schema.records import Record
 from rankwatch.schema.steps import DATA, FORWARD, StepRecord
 from rankwatch.session.plan import EVERYTHING, Plan
 from rankwatch.tensors import Later
+from rankwatch.tensors.device import DeviceLost
 
 # Accumulation over many micro-batches must not grow a step without bound.
 MAX_PHASE_SPANS = 64
@@ -105,18 +107,20 @@ class Step:
             self.add_seconds(name, (end - start) / 1e9)
         self._infer_data_phase()
         scale = _value(self.loss_scale)
+        losses = [value for loss in self.losses if (value := _value(loss)) is not None]
+        is_whole = len(losses) == len(self.losses) and (scale is None) == (self.loss_scale is None)
         record = StepRecord(
             step=self.number,
             start_ns=self.start_ns,
             end_ns=max(end_ns, self.start_ns),
             phases=[(name, start - self.start_ns, end - self.start_ns) for name, start, end in self.phases],
             seconds=self.seconds,
-            loss=sum(loss.value() for loss in self.losses) / (scale or 1) if self.losses else None,
+            loss=sum(losses) / (scale or 1) if losses and is_whole else None,
             learning_rate=_value(self.learning_rate),
             gradient_norm=_value(self.gradient_norm),
             loss_scale=scale,
             skipped=self.skipped,
-            logged={name: value.value() for name, value in self.logged.items()},
+            logged={name: value for name, each in self.logged.items() if (value := _value(each)) is not None},
             checked=self.plan.weights,
             traced=traced,
             interval=interval,
@@ -124,7 +128,8 @@ class Step:
             automatic=automatic,
         )
         for _, complete in self._deferred:
-            complete(record)
+            with contextlib.suppress(DeviceLost):
+                complete(record)
         return [record]
 
     def _infer_data_phase(self) -> None:
@@ -135,7 +140,10 @@ class Step:
 
 
 def _value(later: Later | None) -> float | None:
-    return None if later is None else later.value()
+    try:
+        return None if later is None else later.value()
+    except DeviceLost:
+        return None
 
 
 def first_step() -> Step:

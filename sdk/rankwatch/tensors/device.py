@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,37 @@ _RELAXED_CAPTURE_MODE = 2
 # Freeing pinned memory records an event on the stream that filled it, which the job may be capturing by
 # then. So it is left to the next copy, and none is made during a capture.
 _read_copies: list[Any] = []
+_DEVICE_ERROR = re.compile(r"(CUDA|HIP)( driver)? error|Triton Error \[")
+# What the host's memory holds until a copy arrives. It is all that tells once the device has failed.
+_UNWRITTEN = b"\xa5" * 4
+
+# The first error that a device gave when asked about work of ours.
+failure: str | None = None
+
+
+class DeviceLost(RuntimeError):
+    """The device failed before this result had reached the host."""
+
+
+def is_device_error(error: Exception) -> bool:
+    """The job meets such an error by itself, so it is none of ours. The first is kept in `failure`."""
+    global failure
+    text = str(error).partition("\n")[0]
+    # Only the others stay for good.
+    if not _DEVICE_ERROR.search(text) or "captur" in text or "out of memory" in text:
+        return False
+    failure = failure or text[:200]
+    return True
+
+
+@contextlib.contextmanager
+def _as_device_lost() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_device_error(error):
+            raise DeviceLost(failure) from None
+        raise
 
 
 def capturing() -> bool:
@@ -63,14 +95,22 @@ def _asking_about(event: Any) -> Iterator[None]:
         exchange(ctypes.byref(mode))
 
 
+def has_passed(event: Any) -> bool:
+    """Raises DeviceLost if the device has failed."""
+    with _as_device_lost(), _asking_about(event):
+        return event.query()
+
+
 def all_done(events: Sequence[Any]) -> bool:
-    with _asking_about(events[0] if events else None):
+    """Whether nothing is left to wait for, which is also so once the device has failed."""
+    with contextlib.suppress(DeviceLost), _as_device_lost(), _asking_about(events[0] if events else None):
         return all(event.query() for event in events)
+    return True
 
 
 def seconds_between(first: Any, events: Sequence[Any]) -> list[float]:
-    """From one timed event to each of some others. All must be done."""
-    with _asking_about(first):
+    """From one timed event to each of some others. All must be done. Raises DeviceLost."""
+    with _as_device_lost(), _asking_about(first):
         return [first.elapsed_time(event) / 1000 for event in events]
 
 
@@ -92,17 +132,45 @@ def record_event(device: Any, timed: bool = False) -> Any:
     return event
 
 
+@functools.cache
+def _copy_stream(device: Any) -> Any:
+    # Torch hands out 32 streams of each priority in turn, and few jobs take any of this one.
+    return sys.modules["torch"].cuda.Stream(device, priority=-1)
+
+
 class HostCopy:
-    """Small results of one device on their way to pinned memory, behind the work that makes them."""
+    """Small results of one device on their way to pinned memory, behind the work that makes them.
+
+    `are_ours`: nothing writes to them any more. Others are first copied on the device.
+    """
 
     _keep = _read_copies.append
 
-    def __init__(self, *results: Any) -> None:
+    def __init__(self, *results: Any, are_ours: bool = False) -> None:
         device = results[0].device
         _read_copies.clear()
-        # A non-blocking copy to the host allocates pinned memory.
-        self._copies = [result.to("cpu", non_blocking=True) for result in results]
-        self._event = None if device.type == "cpu" else record_event(device)
+        self._event = None
+        self._copies: list[Any] = []
+        if device.type != "cuda":
+            self._copies = [result.to("cpu", non_blocking=True) for result in results]
+            self._event = None if device.type == "cpu" else record_event(device)
+            return
+        with contextlib.suppress(DeviceLost), _as_device_lost():
+            self._start(device, [each if are_ours else each.clone() for each in results])
+
+    def _start(self, device: Any, results: list[Any]) -> None:
+        """On a stream of our own: behind a checkpoint's bulk copies, the job's stream would stall."""
+        torch, stream = sys.modules["torch"], _copy_stream(device)
+        copies = [
+            torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=True) for each in results
+        ]
+        stream.wait_event(record_event(device))
+        with torch.cuda.stream(stream):
+            for copy, result in zip(copies, results, strict=True):
+                ctypes.memmove(_tail(copy)[0], _UNWRITTEN, _tail(copy)[1])
+                copy.copy_(result, non_blocking=True)
+                result.record_stream(stream)
+            self._event, self._copies = record_event(device), copies
 
     def __del__(self) -> None:
         if getattr(self, "_event", None) is not None:
@@ -112,12 +180,27 @@ class HostCopy:
         return self._event is None or all_done([self._event])
 
     def tensors(self) -> list[Any]:
+        """Raises DeviceLost if they never arrived."""
         if self._event is not None:
             wait_for(self._event)
+        if not self._copies or (failure and not self._has_arrived()):
+            raise DeviceLost(failure)
         return self._copies
+
+    def _has_arrived(self) -> bool:
+        with contextlib.suppress(DeviceLost):
+            return self._event is None or has_passed(self._event)
+        tails = [ctypes.string_at(*_tail(copy)) for copy in self._copies if copy.nbytes]
+        return not any(_UNWRITTEN.startswith(tail) for tail in tails)
 
     def arrays(self) -> list[np.ndarray]:
         return [copy.numpy() for copy in self.tensors()]
+
+
+def _tail(tensor: Any) -> tuple[int, int]:
+    """The address and number of its last bytes."""
+    size = min(tensor.nbytes, len(_UNWRITTEN))
+    return tensor.data_ptr() + tensor.nbytes - size, size
 
 
 def made_current(device: Any) -> contextlib.AbstractContextManager[Any]:

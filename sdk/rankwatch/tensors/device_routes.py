@@ -1,5 +1,6 @@
 """Which kernel reads which tensor of one device, for all that the C kernel cannot read in place."""
 
+import contextlib
 from collections import defaultdict
 from typing import Any
 
@@ -8,9 +9,18 @@ import torch
 
 from rankwatch.schema.tensors import STATS
 from rankwatch.tensors import native, triton_trial
-from rankwatch.tensors.device import NO_MEMORY, HostCopy, capturing, record_event, seconds_between, wait_for
+from rankwatch.tensors.device import (
+    NO_MEMORY,
+    DeviceLost,
+    HostCopy,
+    capturing,
+    is_device_error,
+    record_event,
+    seconds_between,
+    wait_for,
+)
 from rankwatch.tensors.rows import Batch, TimedBatch, Unreadable
-from rankwatch.tensors.torch_kernel import TorchBatch
+from rankwatch.tensors.torch_kernel import TorchBatch, piece_count
 from rankwatch.tensors.torch_tensors import NATIVE_FORMATS, native_item
 
 # ROCm devices are "cuda" too.
@@ -19,6 +29,8 @@ TRITON_DEVICES = ("cuda",)
 _COPIED_BYTES = 1 << 16
 # Triton reads contiguous memory. Copies of other tensors take no more than this at a time.
 _SCRATCH_BYTES = 64 << 20
+# Torch operations get no more at a time: about a billion elements, in 30,000 launches.
+_MAX_PIECES = 512
 
 
 def start_batch(tensors: list[Any], are_dense: bool = False) -> TimedBatch:
@@ -33,6 +45,10 @@ def start_batch(tensors: list[Any], are_dense: bool = False) -> TimedBatch:
         return DeviceBatch(tensors, are_dense)
     except torch.cuda.OutOfMemoryError:
         raise Unreadable(NO_MEMORY) from None
+    except RuntimeError as error:
+        if is_device_error(error):
+            raise Unreadable("the device had failed") from None
+        raise
 
 
 class CopiedBatch:
@@ -66,14 +82,17 @@ class DeviceBatch:
             for index in by_dtype.pop(dtype)
         ]
 
+        if device.type in TRITON_DEVICES and sum(piece_count(tensors[at]) for at in others) > _MAX_PIECES:
+            raise Unreadable("too much to read with torch operations, where the Triton kernel was not in use")
+
         self._count = len(tensors)
         self._parts: list[tuple[list[int], Batch]] = []
         # Apple's backend waits for the device when it is asked for a time.
         began = None if device.type in ("cpu", "mps") else record_event(device, timed=True)
         if others:
             self._parts.append((others, TorchBatch([tensors[index] for index in others])))
-        for indices in by_dtype.values():
-            self._start_triton(indices, tensors, are_dense)
+        if by_dtype:
+            self._start_triton([at for indices in by_dtype.values() for at in indices], tensors, are_dense)
         self._events = None if began is None else (began, record_event(device, timed=True))
 
     def _start_triton(self, indices: list[int], tensors: list[Any], are_dense: bool) -> None:
@@ -104,14 +123,15 @@ class DeviceBatch:
         return rows
 
     def device_seconds(self) -> float:
-        if self._events is None:
-            return 0.0
-        wait_for(self._events[1])
-        return seconds_between(self._events[0], self._events[1:])[0]
+        if self._events is not None:
+            wait_for(self._events[1])
+            with contextlib.suppress(DeviceLost):
+                return seconds_between(self._events[0], self._events[1:])[0]
+        return 0.0
 
 
 def _triton_takes(device: Any, dtype: Any) -> bool:
-    is_known = device.type in TRITON_DEVICES and dtype in triton_trial.DTYPES
+    is_known = device.type in TRITON_DEVICES and dtype in triton_trial.ALL_DTYPES
     return is_known and triton_trial.trial(device, dtype).settle()
 
 

@@ -57,4 +57,5 @@ def read_later(value: Any) -> Later:
         if capturing():
             raise ValueError("a CUDA graph is being captured")
         # numpy has no bfloat16.
-        return Later(HostCopy(tensor.detach() if tensor.element_size() >= 4 else tensor.float()))
+        is_narrow = tensor.element_size() < 4
+        return Later(HostCopy(tensor.float() if is_narrow else tensor.detach(), are_ours=is_narrow))

@@ -37,7 +37,7 @@ class TorchBatch:
                 sums.append(_sums(values))
                 self._piece_counts.append(flat.numel())
             self._ends.append(len(counts))
-        self._copy = HostCopy(torch.stack(counts), torch.stack(sums)) if counts else None
+        self._copy = HostCopy(torch.stack(counts), torch.stack(sums), are_ours=True) if counts else None
 
     def ready(self) -> bool:
         return self._copy is None or self._copy.ready()
@@ -54,6 +54,11 @@ class TorchBatch:
             implied["count"] = implied["zeros"] = self._counts[index] - int(stored["count"].sum())
             rows[index] = merge(np.concatenate([stored, implied]))
         return rows
+
+
+def piece_count(tensor: Any) -> int:
+    """About how many pieces a tensor of an accelerator is read in. Each takes some 60 launches."""
+    return -(-(tensor.values() if tensor.is_sparse else tensor).numel() // _DEVICE_PIECE_ELEMENTS)
 
 
 def _pieces_with_positions(tensor: Any) -> Iterator[tuple[Any, Any]]:

@@ -1,6 +1,7 @@
-"""Launches the Triton programs: two launches for any number of tensors of one dtype."""
+"""Launches the Triton programs: for any number of tensors, a launch for each dtype and one more."""
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ JOIN_LANES, JOIN_OPTIONS = 128, {"num_warps": 4, "enable_fp_fusion": True}
 
 
 class TritonBatch:
-    """Starts measuring contiguous tensors of one device and one dtype: float32, bfloat16 or float16.
+    """Starts measuring contiguous tensors of one device. Those of one dtype should stand together.
 
     All is queued on the current stream, behind the writes before it and ahead of the update after it.
     """
@@ -37,10 +38,23 @@ class TritonBatch:
                 table = _uploaded(lines.tobytes(), device, torch.cuda.current_stream(device).cuda_stream)
             rows = torch.empty((2 * chunks + 1, width), dtype=torch.int64, device=device)
             results = torch.empty((len(tensors), width), dtype=torch.int64, device=device)
-            name = DTYPES[tensors[0].dtype]
-            programs.scan[(chunks,)](table, len(tensors), rows, name, SCAN_LANES, **SCAN_OPTIONS)
+            first = 0
+            for dtype, run in itertools.groupby(tensor.dtype for tensor in tensors):
+                end = first + len(list(run))
+                first_chunk, first = int(lines[first, 2]), end
+                scan = programs.scan[(int(lines[end, 2]) - first_chunk,)]
+                scan(
+                    table,
+                    len(tensors),
+                    first_chunk,
+                    rows,
+                    DTYPES[dtype],
+                    dtype.itemsize,
+                    SCAN_LANES,
+                    **SCAN_OPTIONS,
+                )
             programs.join[(len(tensors),)](table, rows, results, JOIN_LANES, **JOIN_OPTIONS)
-            self._copy = HostCopy(results)
+            self._copy = HostCopy(results, are_ours=True)
 
     def ready(self) -> bool:
         return self._copy.ready()
@@ -51,7 +65,7 @@ class TritonBatch:
         return from_sums(results[:, :8], unscaled)
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=64)
 def _uploaded(lines: bytes, device: Any, _stream: int) -> Any:
     """Weights and state stay where they are from step to step, so their tables are on the device already."""
     table = torch.frombuffer(bytearray(lines), dtype=torch.int64).view(-1, 3)
@@ -64,6 +78,6 @@ def _table(tensors: list[Any]) -> np.ndarray:
     addresses, counts = lines[:-1, 0], lines[:-1, 1]
     addresses[:] = [tensor.data_ptr() for tensor in tensors]
     counts[:] = [tensor.numel() for tensor in tensors]
-    spans = addresses % programs.ALIGNMENT.value + counts * tensors[0].element_size()
+    spans = addresses % programs.ALIGNMENT.value + [tensor.nbytes for tensor in tensors]
     lines[1:, 2] = np.cumsum(-(-spans // (SCAN_LANES * 4 * programs.LOADS_PER_CHUNK.value)))
     return lines

@@ -22,14 +22,47 @@ _SMALLEST_SOUND_SQUARES = tl.constexpr(2.0**-90)
 
 
 @triton.jit
+def _small_float(word: tl.tensor, is_nan: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tensor:
+    """By its bits, since only some GPUs have each of these formats."""
+    bits = (word & 0x80) << 24 | (word & 0x7F) << (23 - MANTISSA) | is_nan.to(tl.uint32) * 0x7FC00000
+    return bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - BIAS)
+
+
+@triton.jit
 def _value(word: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Of the element in the low bits of each uint32."""
+    """Of the element in the low bits of each uint32, or in each uint64."""
     if FORMAT == "float32":
         return word.to(tl.float32, bitcast=True)
     elif FORMAT == "bfloat16":  # noqa: RET505 (older Triton compiles what follows a return)
         return (word << 16).to(tl.float32, bitcast=True)
-    else:
+    elif FORMAT == "float16":
         return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif FORMAT == "float8_e5m2":
+        return (word << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif FORMAT == "float8_e4m3fn":
+        return _small_float(word, (word & 0x7F) == 0x7F, 3, 7)
+    elif FORMAT == "float8_e4m3fnuz":
+        return _small_float(word, word == 0x80, 3, 8)
+    elif FORMAT == "float8_e5m2fnuz":
+        return _small_float(word, word == 0x80, 2, 16)
+    elif FORMAT == "float8_e8m0fnu":
+        # 0 stands for 2^-127, and 255 for NaN: both need the top bit of the mantissa.
+        is_edge = (word == 0) | (word == 0xFF)
+        return (word << 23 | is_edge.to(tl.uint32) << 22).to(tl.float32, bitcast=True)
+    elif FORMAT == "int8":
+        return word.to(tl.int8).to(tl.float32)
+    elif FORMAT == "int16":
+        return word.to(tl.int16).to(tl.float32)
+    elif FORMAT == "int32":
+        return word.to(tl.int32).to(tl.float64)
+    elif FORMAT == "int64":
+        return word.to(tl.int64).to(tl.float64)
+    elif FORMAT == "bool":
+        return (word != 0).to(tl.float32)
+    elif FORMAT == "uint8" or FORMAT == "uint16":
+        return word.to(tl.float32)
+    else:
+        return word.to(tl.float64)
 
 
 @triton.jit
@@ -140,27 +173,34 @@ def _scan_carefully(
     hole: tl.tensor,
     hole_size: tl.tensor,
     FORMAT: tl.constexpr,
+    BYTES: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """In float64 and with masks, from `start` up to `stop`, but for the hole that was read quickly."""
-    elements = address.to(tl.pointer_type(tl.uint32 if FORMAT == "float32" else tl.uint16))
+    NARROW: tl.constexpr = tl.uint8 if BYTES == 1 else tl.uint16
+    WIDE: tl.constexpr = tl.uint64 if BYTES == 8 else tl.uint32
+    VALUE: tl.constexpr = tl.float32 if BYTES < 4 or FORMAT == "float32" else tl.float64
+    elements = address.to(tl.pointer_type(NARROW if BYTES < 4 else WIDE))
     left = (stop - start).to(tl.int32) - hole_size
     count, parity = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.uint32)
     nans, infs, zeros = count, count, count
     s0 = tl.zeros([LANES], tl.int64)
     s1, s2 = s0, s0
-    low, high = tl.full([LANES], _INF, tl.float32), tl.full([LANES], -_INF, tl.float32)
+    low, high = tl.full([LANES], _INF, VALUE), tl.full([LANES], -_INF, VALUE)
     total, squares = tl.zeros([LANES], tl.float64), tl.zeros([LANES], tl.float64)
     for first in range(0, left, LANES):
         index = first + tl.arange(0, LANES)
         present = index < left
         position = start + index
         position += tl.where(position < hole, 0, hole_size)
-        word = tl.load(elements + position, present, 0).to(tl.uint32)
-        parity ^= word
-        weighted = word.to(tl.int64) * position
-        s0, s1, s2 = s0 + word.to(tl.int64), s1 + weighted, s2 + weighted * position
-        x = _value(word, FORMAT)
+        bits = tl.load(elements + position, present, 0).to(WIDE)
+        PER_ELEMENT: tl.constexpr = 2 if BYTES == 8 else 1
+        for half in tl.static_range(PER_ELEMENT):
+            word, place = (bits >> (32 * half)).to(tl.uint32), position * PER_ELEMENT + half
+            parity ^= word
+            weighted = word.to(tl.int64) * place
+            s0, s1, s2 = s0 + word.to(tl.int64), s1 + weighted, s2 + weighted * place
+        x = _value(bits, FORMAT)
         finite = present & (tl.abs(x) < _INF)
         count += present.to(tl.int32)
         nans += (x != x).to(tl.int32)
@@ -175,15 +215,20 @@ def _scan_carefully(
     _store_values(row, low, high, total, squares)
 
 
-@triton.jit(do_not_specialize=["tensors"])
+@triton.jit(do_not_specialize=["tensors", "first_chunk"])
 def scan(
-    table: tl.tensor, tensors: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr, LANES: tl.constexpr
+    table: tl.tensor,
+    tensors: tl.tensor,
+    first_chunk: tl.tensor,
+    rows: tl.tensor,
+    FORMAT: tl.constexpr,
+    BYTES: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
     """One program for each chunk. It writes two rows, of which one with a count of 0 is to be left out."""
-    BYTES: tl.constexpr = 4 if FORMAT == "float32" else 2
     PER_LOAD: tl.constexpr = LANES * 4 // BYTES
     CHUNK: tl.constexpr = PER_LOAD * LOADS_PER_CHUNK
-    chunk = tl.program_id(0)
+    chunk = first_chunk + tl.program_id(0)
     tensor, beyond = chunk * 0, chunk * 0 + tensors
     while beyond - tensor > 1:
         middle = (tensor + beyond) // 2
@@ -199,13 +244,16 @@ def scan(
     rounds = (tl.maximum(stop - aligned, 0) // (PER_LOAD * _UNROLL)).to(tl.int32)
     row = rows + chunk.to(tl.int64) * 2 * ROW
     done = chunk * 0
-    if rounds > 0:
-        done = _scan_quickly(row, address + aligned * BYTES, aligned, rounds, FORMAT, LANES)
+    if FORMAT == "float32" or (FORMAT == "bfloat16" or FORMAT == "float16"):
+        if rounds > 0:
+            done = _scan_quickly(row, address + aligned * BYTES, aligned, rounds, FORMAT, LANES)
+        else:
+            tl.store(row, 0)
     else:
         tl.store(row, 0)
     if done < stop - start:
         # Narrower, so that its wide sums do not set the number of registers.
-        _scan_carefully(row + ROW, address, start, stop, aligned, done, FORMAT, LANES // 2)
+        _scan_carefully(row + ROW, address, start, stop, aligned, done, FORMAT, BYTES, LANES // 2)
     else:
         tl.store(row + ROW, 0)
 

@@ -7,12 +7,16 @@ import numpy as np
 import torch
 
 from rankwatch.safety import guard
+from rankwatch.tensors.device import DeviceLost
 from rankwatch.tensors.rows import Batch
 from rankwatch.tensors.torch_kernel import TorchBatch
+from rankwatch.tensors.torch_tensors import DTYPES as NAMES
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# The others are tried when they are first met. Squares of float64 need a scale, which the kernel lacks.
+ALL_DTYPES = {dtype for dtype, name in NAMES.items() if name != "float64" and not dtype.is_complex}
 # Two chunks of any dtype and a ragged end, so that every path of the kernel runs.
-_SAMPLE_ELEMENTS = 140_001
+_SAMPLE_BYTES = 280_002
 
 # From the `triton` setting.
 allowed = True
@@ -47,7 +51,11 @@ class Trial:
         batches = self._batches
         if batches and (wait or all(batch.ready() for batch in batches)):
             self._batches = None
-            self.passed = _agree(*(batch.rows() for batch in batches))
+            try:
+                self.passed = _agree(*(batch.rows() for batch in batches))
+            except DeviceLost as error:
+                self.failure = str(error)
+                return False
             if not self.passed:
                 self._fail("its results differed from those of torch operations")
         return self.passed
@@ -56,7 +64,7 @@ class Trial:
         self.failure = reason
         guard.warn_once(
             f"the Triton kernel is not used for {self._subject}: {reason}."
-            " Torch operations take over, so checks are slower"
+            " Torch operations take over, so checks are slower, and a large model goes unread"
         )
 
 
@@ -80,7 +88,12 @@ def describe_kernel(device: Any) -> str:
 
 def _sample(device: Any, dtype: Any) -> list[Any]:
     """Made on the device by arithmetic: a copy would wait for it, and random numbers belong to the job."""
-    values = torch.arange(_SAMPLE_ELEMENTS, dtype=torch.float32, device=device).sin_().to(dtype)
+    if dtype not in DTYPES:
+        size = _SAMPLE_BYTES // 8 * 8
+        noise = torch.arange(size, device=device).mul_(40503).bitwise_right_shift_(8)
+        values = noise.bitwise_and_(1 if dtype is torch.bool else 255).to(torch.uint8).view(dtype)
+        return [values, values[1:2000], values[:0], values[5:8]]
+    values = torch.arange(_SAMPLE_BYTES // 2, dtype=torch.float32, device=device).sin_().to(dtype)
     odd = values[:10_000].clone()
     for first, special in enumerate([math.nan, math.inf, -math.inf, 0.0, torch.finfo(dtype).tiny / 4]):
         odd[first::7].fill_(special)

@@ -10,9 +10,23 @@ import torch
 
 from rankwatch.tensors import measure
 from rig import triton_worker
-from rig.tensor_cases import FLOAT32_SUMS, VECTOR_DTYPES, arrays, assert_all_right, long_arrays, numpy_dtype
+from rig.tensor_cases import (
+    ALL_DTYPES,
+    FLOAT32_SUMS,
+    VECTOR_DTYPES,
+    arrays,
+    assert_all_right,
+    long_arrays,
+    numpy_dtype,
+    random_bits,
+)
 
 pytestmark = pytest.mark.frameworks
+OTHER_DTYPES = [
+    name
+    for name in ALL_DTYPES
+    if name not in VECTOR_DTYPES and name.startswith(("float8", "int", "uint", "bool"))
+]
 
 
 def worker(interpret, tmp_path_factory):
@@ -46,6 +60,26 @@ def test_whole_chunks_of_the_largest_words_are_right_at_full_width(dtype, interp
     assert_all_right(interpreted(triton_worker.rows_of, found, [0], True), found, FLOAT32_SUMS)
 
 
+def test_8_bit_and_integer_formats_are_right_in_one_batch(interpreted):
+    """Each 8-bit format gets all its 256 values."""
+    rng = np.random.default_rng(0)
+    found = [
+        np.arange(256, dtype=np.uint8).view(dtype)
+        if dtype.itemsize == 1 and dtype != np.bool_
+        else random_bits(rng, dtype, 1100 if dtype.itemsize == 8 else 70)
+        for dtype in map(numpy_dtype, OTHER_DTYPES)
+    ]
+    rows = interpreted(triton_worker.rows_of, found, [index % 3 for index in range(len(found))])
+    assert_all_right(rows, found, FLOAT32_SUMS)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e8m0fnu", "int8", "int64", "uint32"])
+def test_other_formats_compile_for_cuda_and_keep_subnormals(dtype, compiled):
+    built = compiled(triton_worker.assembly, ("cuda", 80, 32), dtype)
+    assert built["cubin"].startswith(b"\x7fELF")
+    assert ".ftz" not in built["ptx"]
+
+
 def mixed_tensors():
     values = torch.randn(20, 10, generator=torch.Generator().manual_seed(0))
     large = values.repeat(2, 1).T
@@ -67,10 +101,10 @@ def assert_same_figures(rows, tensors):
         assert row.item()[:8] == pytest.approx(expected.item()[:8])
 
 
-def test_after_its_trial_triton_takes_each_dtype_in_as_few_launches_as_its_scratch_allows(interpreted):
+def test_after_its_trial_triton_takes_all_dtypes_in_as_few_batches_as_its_scratch_allows(interpreted):
     rows, launches, verdict = interpreted(triton_worker.measure_as_on_a_gpu, mixed_tensors())
     assert "passed its check" in verdict
-    assert launches == [("torch.bfloat16", 1), ("torch.float32", 2), ("torch.float32", 2)]
+    assert launches == [["torch.float32"] * 2, ["torch.float32", "torch.float32", "torch.bfloat16"]]
     assert_same_figures(rows, mixed_tensors())
 
 

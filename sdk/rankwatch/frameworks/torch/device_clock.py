@@ -6,16 +6,28 @@ Events are recorded on the training thread and read on the export thread, once t
 
 import functools
 import time
+from collections import deque
 from typing import Any, NamedTuple
 
-from rankwatch.schema.steps import DATA, StepRecord
+from rankwatch.schema.liveness import DevicePlace
+from rankwatch.schema.steps import BACKWARD, DATA, StepRecord
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step
-from rankwatch.tensors.device import all_done, capturing, record_event, seconds_between
+from rankwatch.tensors.device import (
+    DeviceLost,
+    all_done,
+    capturing,
+    has_passed,
+    is_device_error,
+    record_event,
+    seconds_between,
+)
 
 # A step of more phases than this keeps the host's times.
 _MAX_PHASES = 2048
+# More than a host can be ahead by: the driver queues about a thousand launches.
+_KEPT_EVENTS = 1024
 
 
 class _Phase(NamedTuple):
@@ -76,6 +88,9 @@ class DeviceClock(Probe):
         self._step = _StepEvents(None, [])
         self._begun: dict[str, Any] = {}
         self._latest: Any = None
+        # Each event with its step, its index in that, and the phase that follows it.
+        self._trail: deque[tuple[Any, int, int, str]] = deque(maxlen=_KEPT_EVENTS)
+        self._index = 0
 
     def follow(self, device: Any) -> None:
         self.device = device
@@ -83,12 +98,29 @@ class DeviceClock(Probe):
         self.recorder.add_probe("last", self)
         self.recorder.overlap_with(self._is_busy)
 
-    def _record(self) -> Any:
-        if capturing() or len(self._step.phases) >= _MAX_PHASES:
-            self._step.whole = False
-            return None
-        self._latest = record_event(self.device, timed=True)
-        return self._latest
+    def place(self) -> DevicePlace | None:
+        """How far the device has come. On the export thread."""
+        try:
+            for behind, (event, step, index, phase) in enumerate(reversed(self._trail.copy())):
+                if has_passed(event):
+                    return DevicePlace(step, index, phase, is_busy=behind > 0)
+        except DeviceLost:
+            pass
+        return None
+
+    def _record(self, phase: str = "") -> Any:
+        if not capturing() and len(self._step.phases) < _MAX_PHASES:
+            try:
+                self._latest = record_event(self.device, timed=True)
+            except RuntimeError as error:
+                if not is_device_error(error):
+                    raise
+            else:
+                self._index += 1
+                self._trail.append((self._latest, self.recorder.step.number, self._index, phase))
+                return self._latest
+        self._step.whole = False
+        return None
 
     def _is_busy(self) -> bool:
         """Whether the device has yet to reach the last event, so that it cannot have waited for the host."""
@@ -99,10 +131,10 @@ class DeviceClock(Probe):
             return False
 
     def note_local_gradient(self) -> None:
-        self._step.local_gradient = self._record()
+        self._step.local_gradient = self._record(BACKWARD)
 
     def phase_begin(self, name: str) -> None:
-        self._begun[name] = self._record()
+        self._begun[name] = self._record(name)
 
     def phase_end(self, name: str) -> None:
         begin, end = self._begun.pop(name, None), self._record()
@@ -123,7 +155,7 @@ class DeviceClock(Probe):
 
     def step_begin(self, step: Step) -> None:
         """Only now is it known where the last step ended: that can be before its latest phases."""
-        ended = self._step
+        ended, self._index = self._step, 0
         try:
             kept = [phase for phase in ended.phases if phase.host_end_ns <= step.start_ns]
             self._step = _StepEvents(None, ended.phases[len(kept) :])

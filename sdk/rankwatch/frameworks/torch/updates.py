@@ -11,6 +11,7 @@ import torch
 from torch.optim import optimizer as optimizer_hooks
 
 from rankwatch.frameworks.torch.averaging import follow_averaging
+from rankwatch.frameworks.torch.loaded_counts import count_in_state
 from rankwatch.frameworks.torch.loss_scaling import note_fused_skip
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.frameworks.torch.source import TorchSource
@@ -189,12 +190,7 @@ class Updates:
 
 
 def _resumed_step(optimizer: torch.optim.Optimizer) -> int:
-    """The count in loaded optimizer state, where it can be read without waiting for a device."""
-    count: Any = next(iter(optimizer.state.values()), {})
-    count = count.get("step", 0) if isinstance(count, dict) else 0
-    if isinstance(count, torch.Tensor):
-        return int(count) if type(count) is torch.Tensor and count.is_cpu and count.numel() == 1 else 0
-    return count if isinstance(count, int) else 0
+    return count_in_state(optimizer)
 
 
 def _frames_of(matches: Callable[[CodeType], bool]) -> int:

@@ -58,7 +58,7 @@ class Canary(Probe):
             left, right = factors
             for dtype in sorted(dtypes, key=str):
                 product = torch.matmul(left.to(dtype), right.to(dtype))
-                self._queue(known, HostCopy(product.float()), str(device), dtype_name(dtype))
+                self._queue(known, HostCopy(product.float(), are_ours=True), str(device), dtype_name(dtype))
 
     def _queue(self, known: KnownProduct, product: HostCopy, device: str, dtype: str) -> None:
         def build() -> list[Record]:

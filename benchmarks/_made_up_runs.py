@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rankwatch.schema.agent import PackedSteps
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.records import STEPS_SEEN, Axis, Coverage, RankExit, RankInfo, Record, Source
 from rankwatch.schema.steps import StepRecord
@@ -17,11 +18,13 @@ from rankwatch.schema.tensors import (
     TensorNames,
     TensorTable,
 )
+from rankwatch_agent.store.packed_steps import pack_steps
 from rankwatch_agent.store.synthetic import write_run
 
 SPIKE = 900.0
 STEP_NS = 100_000_000
 _START_NS = 1_700_000_000 * 10**9
+_STEPS_PER_PACK = 250
 _PHASES = [("data", 0, 5), ("forward", 5, 35), ("backward", 35, 90), ("optimizer", 90, 99)]
 
 
@@ -37,6 +40,26 @@ def made_up_run(folder: Path, ranks: int, steps: int, tensors: int, interval: in
         for record in _records(rank, ranks, steps, tensors, interval, spike_step if rank == ranks - 1 else -1)
     )
     return write_run(folder, records, [finding])
+
+
+def made_up_week(folder: Path, ranks: int, steps: int) -> Path:
+    """Steps only, packed as the agent packs those older than an hour."""
+    noise = np.random.default_rng(0).uniform(0.9, 1.1, _STEPS_PER_PACK).tolist()
+    seconds = {name: (end - start) * STEP_NS / 100e9 for name, start, end in _PHASES}
+
+    def packs() -> Iterator[PackedSteps]:
+        for first in range(0, steps, _STEPS_PER_PACK):
+            records = []
+            for step, value in zip(range(first, steps), noise, strict=False):
+                start_ns = _START_NS + step * STEP_NS
+                figures = {"loss": value, "gradient_norm": value, "learning_rate": 1e-3, "tokens": 4096}
+                records.append(StepRecord(step, start_ns, start_ns + STEP_NS, seconds=seconds, **figures))
+            yield pack_steps(records, ())
+
+    sources = [Source(folder.name, 0, rank, "node") for rank in range(ranks)]
+    infos = [RankInfo(str(rank), "node", 100 + rank, _START_NS, world_size=ranks) for rank in range(ranks)]
+    write_run(folder, zip(sources, infos, strict=True))
+    return write_run(folder, ((source, pack) for pack in packs() for source in sources))
 
 
 def _records(

@@ -45,7 +45,8 @@ class RunCoverage:
     breaks: list[str] = field(default_factory=list)
 
 
-def run_coverage(run: Run) -> RunCoverage:
+def run_coverage(run: Run, timeline: Timeline | None = None) -> RunCoverage:
+    """A caller that has the run's timeline saves a pass over its steps."""
     latest: dict[tuple[int, _Rank], Coverage] = {}
     world_sizes: dict[tuple[int, _Rank], int] = {}
     exited = set()
@@ -88,7 +89,7 @@ def run_coverage(run: Run) -> RunCoverage:
 
     # A rank sends its totals only now and then, so those of one that was killed lag behind.
     counted_steps = counts.pop(STEPS_SEEN, Counter())
-    steps = counted_steps + _uncounted_steps(run, world_sizes.keys() - exited, latest)
+    steps = counted_steps + _uncounted_steps(run, world_sizes.keys() - exited, latest, timeline)
     if saves:
         counts["checkpoint saves"] |= saves
 
@@ -110,11 +111,15 @@ def run_coverage(run: Run) -> RunCoverage:
 
 
 def _uncounted_steps(
-    run: Run, unfinished: set[tuple[int, _Rank]], latest: dict[tuple[int, _Rank], Coverage]
+    run: Run,
+    unfinished: set[tuple[int, _Rank]],
+    latest: dict[tuple[int, _Rank], Coverage],
+    timeline: Timeline | None,
 ) -> Counter[_Rank]:
-    timeline = Timeline()
-    for source, record in run.records(*Timeline.wants) if unfinished else ():
-        timeline.add(source, record)
+    if timeline is None:
+        timeline = Timeline()
+        for source, record in run.records(*Timeline.wants) if unfinished else ():
+            timeline.add(source, record)
     uncounted: Counter[_Rank] = Counter()
     for attempt, rank in unfinished:
         done = sum(one.steps(rank) for key, one in timeline.trainings.items() if key.attempt == attempt)

@@ -3,8 +3,10 @@
 The state "at step N" is that after N updates: what a save at step N holds, and what a check at step N reads.
 """
 
+import functools
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -27,11 +29,16 @@ _BEFORE_THE_STEP = (WEIGHT_BEFORE, WEIGHT_SAVED, WEIGHT_FINAL, STATE_BEFORE)
 _SHOWN_BY = {"recompute_mismatch": REPLAY, "optimizer_state": DETAILS, "loss_scale": STATE}
 _NON_FINITE_SAVE = ("non_finite", "last_good_lost")
 _MAX_RUNS_FOLLOWED = 50
+_NO_WORK: frozenset[str] = frozenset()
 
 
 class TrainingKey(NamedTuple):
     attempt: int
     training: int
+
+
+# A week's run asks for the same few keys millions of times.
+_key = functools.lru_cache(maxsize=256)(TrainingKey)
 
 
 class Standing(NamedTuple):
@@ -58,6 +65,10 @@ class Training:
     last_steps: dict[int | None, int] = field(default_factory=dict)
     restores: list[Restored] = field(default_factory=list)
 
+    @property
+    def last_step(self) -> int:
+        return max(self.last_steps.values(), default=self.first_step)
+
     def steps(self, rank: int | None) -> int:
         return self.last_steps[rank] - self.first_step + 1 if rank in self.last_steps else 0
 
@@ -74,7 +85,7 @@ class Timeline:
 
     def add(self, source: Source, record: Record) -> None:
         self.run = source.run
-        key = TrainingKey(source.attempt, source.training)
+        key = _key(source.attempt, source.training)
         if isinstance(record, StepRecord):
             self._under_way[source.attempt, source.rank] = key
             self._add_step(key, source.rank, record.step, record.start_ns)
@@ -109,14 +120,15 @@ class Timeline:
 
     def _add_step(self, key: TrainingKey, rank: int | None, step: int, start_ns: int) -> None:
         training = self._training(key, step, start_ns)
-        training.last_steps[rank] = max(training.last_steps.get(rank, step), step)
+        if step >= training.last_steps.get(rank, step):
+            training.last_steps[rank] = step
 
     def _training(self, key: TrainingKey, step: int, time_ns: int) -> Training:
         training = self.trainings.get(key) or self.trainings.setdefault(key, Training(time_ns, step))
-        training.start_ns, training.first_step = (
-            min(training.start_ns, time_ns),
-            min(training.first_step, step),
-        )
+        if time_ns < training.start_ns:
+            training.start_ns = time_ns
+        if step < training.first_step:
+            training.first_step = step
         return training
 
 
@@ -145,8 +157,16 @@ class Spoilt:
 
 
 class History:
-    def __init__(self, run: Run, descendants: tuple[Path, ...] = ()) -> None:
-        """`descendants`: the runs whose ancestry has led here."""
+    def __init__(
+        self,
+        run: Run,
+        descendants: tuple[Path, ...] = (),
+        records: Iterable[tuple[Source, Record]] | None = None,
+    ) -> None:
+        """`descendants`: the runs whose ancestry has led here.
+
+        `records`: all that `Timeline` wants, from a caller that reads them anyway.
+        """
         self.run = run
         self.timeline = Timeline(run.name)
         self.gaps = run.gaps()
@@ -160,12 +180,15 @@ class History:
             TrainingKey(finding.attempt, finding.training): {} for finding in findings
         }
         works = {_SHOWN_BY.get(finding.kind, WEIGHTS) for finding in findings}
-        for source, record in run.records(*Timeline.wants):
+        for source, record in run.records(*Timeline.wants) if records is None else records:
             self.timeline.add(source, record)
-            own = steps.get(TrainingKey(source.attempt, source.training))
+            own = steps.get(_key(source.attempt, source.training)) if steps else None
             if own is not None and isinstance(record, StepRecord):
-                end_ns, left_out = own.get(record.step, (record.end_ns, frozenset()))
-                own[record.step] = end_ns, left_out.union(w for w in works if not record.planned(w))
+                end_ns, left_out = own.get(record.step) or (record.end_ns, _NO_WORK)
+                for work in works:
+                    if work not in left_out and not record.planned(work):
+                        left_out = left_out | {work}
+                own[record.step] = end_ns, left_out
         for finding in findings:
             key = TrainingKey(finding.attempt, finding.training)
             self.spoilt[key].append(_spoilt_by(finding, steps[key]))

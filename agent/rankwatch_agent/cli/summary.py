@@ -20,7 +20,8 @@ _MAX_TRAININGS = 20
 
 def print_summary(out: Console, run: Run, findings: list[Finding], in_full: bool = False) -> None:
     """`in_full` lists every check and every gap."""
-    coverage, history = run_coverage(run), History(run)
+    history = History(run)
+    coverage = run_coverage(run, history.timeline)
     lines = sorted({history.timeline.line(key) for key in history.timeline.trainings})
     severity, verdict = wording.verdict(findings, coverage)
     trainings = f", {len(lines):,} trainings" if len(lines) > 1 else ""

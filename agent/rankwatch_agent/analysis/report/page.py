@@ -4,6 +4,8 @@ import base64
 import datetime
 import hashlib
 import json
+import math
+import re
 from importlib import resources
 from typing import Any
 
@@ -16,27 +18,40 @@ from rankwatch.schema.findings import strict_json
 from rankwatch_agent.analysis import wording
 from rankwatch_agent.analysis.goodput import LABELS
 from rankwatch_agent.analysis.report.contents import Contents
-from rankwatch_agent.analysis.saves import last_good, where_to_resume
+from rankwatch_agent.analysis.report.parts import key_of, save_state
+
+_SCRIPTS = ("charts.js", "curves.js", "heat_map.js", "timeline.js", "report.js")
+_MAX_SAVES, _MAX_PARTS = 200, 100
+# Nanoseconds above this are a moment after 1973, and not a duration.
+_EARLIEST_NS = 10**17
 
 
 def render(contents: Contents) -> str:
     assets = resources.files(__package__) / "assets"
     library = resources.files("plotly") / "package_data" / "plotly.min.js"
-    scripts = [path.read_text("utf-8") for path in (library, assets / "report.js")]
+    scripts = [library.read_text("utf-8"), "".join((assets / name).read_text("utf-8") for name in _SCRIPTS)]
     templates = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters.update(duration=_duration, size=decimal, as_text=_as_text, utc=_utc)
+    templates.filters.update(
+        duration=_duration,
+        size=decimal,
+        as_text=_as_text,
+        utc=_utc,
+        readable=_readable,
+        samples=_samples,
+        with_code=_with_code,
+    )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    # In a sweep, those of the training that went wrong.
-    hit = {(one.attempt, one.training) for one in contents.findings[:1]}
-    lines = {save.line for save in contents.saves if save.key in hit} or {training for _, training in hit}
-    saves = [save for save in contents.saves if not lines or save.line in lines]
+    saves, offered = contents.saves, {id(way.save) for way in contents.ways_back}
+    gravest_parts = sorted(contents.parts, key=lambda part: (part.tone != "clean", part.key), reverse=True)
     return templates.from_string((assets / "report.html").read_text("utf-8")).render(
         run=contents,
         wording=wording,
-        last_good=last_good(saves),
-        where_to_resume=where_to_resume(saves),
+        key_of=key_of,
+        save_state=save_state,
+        saves=[save for at, save in enumerate(saves) if at >= len(saves) - _MAX_SAVES or id(save) in offered],
+        parts=sorted(gravest_parts[:_MAX_PARTS], key=lambda part: part.key),
         goodput_labels=LABELS,
         style=Markup((assets / "report.css").read_text("utf-8")),
         scripts=map(Markup, scripts),
@@ -48,6 +63,8 @@ def render(contents: Contents) -> str:
 
 
 def _duration(seconds: float) -> str:
+    if abs(seconds) < 1:
+        return f"{seconds * 1000:.3g} ms" if abs(seconds) < 0.9995 else f"{seconds:.0f} s"
     if seconds < 60:
         return f"{seconds:.3g} s"
     minutes, rest = divmod(round(seconds), 60)
@@ -65,5 +82,44 @@ def _as_text(value: Any, most_chars: int) -> str:
     return text if len(text) <= most_chars else f"{text[:most_chars]} …"
 
 
+def _with_code(message: str) -> Markup:
+    """Messages put commands and source lines between backquotes."""
+    pieces = enumerate(re.split(r"`([^`]+)`", message))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if at % 2 else piece for at, piece in pieces)
+
+
 def _utc(time_ns: int) -> str:
     return f"{datetime.datetime.fromtimestamp(time_ns / 1e9, datetime.timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _readable(value: Any, name: str = "") -> Any:
+    """Evidence for a person: times and sizes with units, and no more digits than anybody compares."""
+    if isinstance(value, dict):
+        shown = {}
+        for key, item in value.items():
+            bare = str(key).removesuffix("_ns")
+            shown[key if bare in value else bare] = _readable(item, str(key))
+        return shown
+    if isinstance(value, list | tuple):
+        return [_readable(item, name) for item in value]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        return value
+    if name.endswith("_ns") and abs(value) < 2**63:
+        return _utc(int(value)) if value > _EARLIEST_NS else _duration(value / 1e9)
+    if name.endswith(("seconds", "_s")):
+        return _duration(value)
+    if "bytes" in name.split("_") and value >= 10_000:
+        return f"{decimal(int(value))} ({value:,.0f})"
+    # Nine digits tell any two float32 values apart.
+    return float(f"{value:.9g}") if isinstance(value, float) else value
+
+
+def _samples(samples: Any) -> str:
+    def one(batch: Any) -> str:
+        if not isinstance(batch, dict):
+            return str(batch)
+        indices = ", ".join(map(str, batch.get("indices") or ()))
+        where = f"indices {indices}" if indices else f"position {batch.get('position')} in the stream"
+        return f"rank {batch.get('rank')}, micro-batch {batch.get('micro_batch')}: {where}"
+
+    return "; ".join(map(one, samples if isinstance(samples, list) else [samples]))

@@ -81,6 +81,8 @@ def main() -> None:
             torch.save(state, arguments.checkpoints / f"step-{step + 1}.pt")
 
     bits = b"".join(weight.detach().cpu().numpy().tobytes() for weight in model.parameters())
+    # If the wrapper outlives the group, gloo's threads are joined under the GIL, which they may need.
+    del replicated
     dist.barrier()
     if dist.get_rank() == 0:
         print(f"final weights {hashlib.sha256(bits).hexdigest()[:16]}", flush=True)

@@ -1,5 +1,6 @@
 """The size of the report of a very long and of a very wide run, and how soon it shows its first chart."""
 
+import functools
 import shutil
 import tempfile
 import time
@@ -7,15 +8,20 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
 
-from benchmarks._made_up_runs import made_up_run
+from benchmarks._made_up_runs import made_up_run, made_up_week
 from benchmarks.harness import Spread, at_most, print_table
 from rankwatch_agent.analysis.report.contents import gather
 from rankwatch_agent.analysis.report.page import render
 from rankwatch_agent.store.run_folder import open_run
 
 RUNS = {
-    "100,000 steps, 2 ranks": {"ranks": 2, "steps": 100_000, "tensors": 300, "interval": 128},
-    "1,024 ranks, 100 steps": {"ranks": 1024, "steps": 100, "tensors": 300, "interval": 64},
+    "100,000 steps, 2 ranks": functools.partial(
+        made_up_run, ranks=2, steps=100_000, tensors=300, interval=128, spike_step=0
+    ),
+    "1,024 ranks, 100 steps": functools.partial(
+        made_up_run, ranks=1024, steps=100, tensors=300, interval=64, spike_step=0
+    ),
+    "604,800 packed steps, 8 ranks": functools.partial(made_up_week, ranks=8, steps=604_800),
 }
 
 
@@ -32,8 +38,8 @@ def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        for index, (name, shape) in enumerate(RUNS.items()):
-            run = made_up_run(Path(scratch, f"run-{index}"), spike_step=0, **shape)
+        for index, (name, make) in enumerate(RUNS.items()):
+            run = make(Path(scratch, f"run-{index}"))
             start = time.perf_counter()
             page_file = run / "report.html"
             page_file.write_text(render(gather(open_run(run))), "utf-8")

@@ -28,6 +28,9 @@ _BEFORE_THE_STEP = (WEIGHT_BEFORE, WEIGHT_SAVED, WEIGHT_FINAL, STATE_BEFORE)
 # For a finding that does not say when all was last well: the work that would have shown it earlier.
 _SHOWN_BY = {"recompute_mismatch": REPLAY, "optimizer_state": DETAILS, "loss_scale": STATE}
 _NON_FINITE_SAVE = ("non_finite", "last_good_lost")
+# The evidence in which a finding says when all was last well, and the kinds that need none.
+_STATED = ("last_agreed_step", "first_step_in_doubt")
+_FOUND_AT_ONCE = ("non_finite", "weight_corruption", "checkpoint")
 _MAX_RUNS_FOLLOWED = 50
 _NO_WORK: frozenset[str] = frozenset()
 
@@ -258,15 +261,25 @@ def _harms_training(finding: Finding) -> bool:
     return finding.severity == "critical" and finding.kind not in _HARMLESS_KINDS
 
 
+def needs_every_step(findings: list[Finding]) -> bool:
+    """Whether a save's standing rests on which steps each rank checked."""
+    return not all(map(_dates_itself, filter(_harms_training, findings)))
+
+
+def _dates_itself(finding: Finding) -> bool:
+    is_stated = any(name in finding.evidence for name in _STATED)
+    return finding.step is not None and (is_stated or finding.kind in _FOUND_AT_ONCE)
+
+
 def _spoilt_by(finding: Finding, steps: dict[int, tuple[int, frozenset[str]]]) -> Spoilt:
     """Each kind on its own evidence."""
     evidence, step = finding.evidence, finding.step
-    stated = [evidence[name] for name in ("last_agreed_step", "first_step_in_doubt") if name in evidence]
+    stated = [evidence[name] for name in _STATED if name in evidence]
     if step is not None and stated:
         good_step, spoilt_step = -1 if stated[0] is None else stated[0], float(step)
         # Wrong arithmetic in a step reaches the state after it.
         spoilt_step += "last_agreed_step" not in evidence
-    elif step is not None and finding.kind in ("non_finite", "weight_corruption", "checkpoint"):
+    elif step is not None and finding.kind in _FOUND_AT_ONCE:
         # A NaN does not hide, and a flip is found between the two readings on either side of it.
         in_the_step = finding.kind == "non_finite" and evidence.get("first_seen_in") not in _BEFORE_THE_STEP
         good_step, spoilt_step = step - 1 + in_the_step, step + in_the_step

@@ -115,4 +115,10 @@ def strict_json(value: Any) -> Any:
     return value
 
 
-FINDINGS = Metric("rankwatch.findings", "counter", "{finding}", "Findings so far.", ("kind", "severity", SUSPECT_HOST, SUSPECT_NODE, SUSPECT_DEVICE))
+FINDINGS = Metric(
+    "rankwatch.findings",
+    "counter",
+    "{finding}",
+    "Findings so far.",
+    ("kind", "severity", SUSPECT_HOST, SUSPECT_NODE, SUSPECT_DEVICE),
+)

@@ -18,8 +18,12 @@ from rankwatch.schema.records import STEPS_SEEN, Axis, Coverage, RankInfo, Sourc
 from rankwatch.schema.steps import StepRecord
 from rankwatch.schema.tensors import GRADIENT, STATS, TensorInfo, TensorNames, TensorTable
 from rankwatch.schema.vitals import Capacity
+from rankwatch_agent.analysis.report import reading
+from rankwatch_agent.analysis.report.contents import gather
 from rankwatch_agent.analysis.report.curves import thinned
+from rankwatch_agent.analysis.report.page import render
 from rankwatch_agent.store.packed_steps import pack_steps
+from rankwatch_agent.store.run_folder import open_run
 from rankwatch_agent.store.synthetic import write_run
 from rig import cli, run_job
 from rig.browser import chromium
@@ -320,6 +324,36 @@ def test_a_findings_step_and_tensor_keep_their_own_cells_in_a_large_run(tmp_path
         451,
     )
     assert len(grid["firstSteps"]) < grid["storedSteps"] == 900
+
+
+def test_a_long_runs_curves_are_the_same_from_arrays_as_from_records(tmp_path, monkeypatch):
+    records = []
+    for rank in range(3):
+        steps = [
+            StepRecord(
+                step,
+                step * 10**9,
+                (step + 1) * 10**9 + rank,
+                loss=None if step == 3 else np.nan if (step, rank) == (5, 2) else step + rank / 4,
+                tokens=10 * step + rank,
+                input_elements=step + 1,
+                logged={"kl": rank / 2} if step % 4 else {},
+            )
+            for step in range(20)
+        ]
+        own = [RankInfo("id", "host", 1, 0, 3), StepFlops(0, 7.0), pack_steps(steps[:-1], ()), steps[-1]]
+        records += [(Source("run", 0, rank, "node"), record) for record in own]
+    run = open_run(write_run(tmp_path / "run", records))
+    whole = gather(run)
+    monkeypatch.setattr(reading, "_MOST_UNPACKED", 0)
+    quick = gather(run)
+
+    assert quick.charts == whole.charts
+    assert whole.charts["parts"][0]["series"]["notFinite"][0] == [5]
+    assert ["rank 0's times" in render(each) for each in (whole, quick)] == [False, True]
+    # Which save is good then depends on what every rank checked.
+    write_run(run.path, findings=[Finding("canary", "critical", "A wrong product.", 9, [2])])
+    assert not gather(run).goodput_is_of_one_rank
 
 
 def test_any_rank_can_be_asked_for(tmp_path):

@@ -39,6 +39,8 @@ class Contents:
     coverage: RunCoverage
     topology: Topology
     goodput: Goodput | None
+    # For the older steps of a long run.
+    goodput_is_of_one_rank: bool
     saves: list[Save]
     environment: dict[str, dict[str, Any]]
     # What the page's script draws.
@@ -66,6 +68,7 @@ def gather(run: Run, wanted_ranks: Sequence[int] = ()) -> Contents:
         coverage=run_coverage(run, read.history.timeline),
         topology=topology(read.ranks, all_findings),
         goodput=read.ledger.result(),
+        goodput_is_of_one_rank=read.goodput_is_of_one_rank,
         saves=saves,
         environment=run_environment(run),
         charts=_charts(run, read, parts, alarms, wanted_ranks),

@@ -21,7 +21,6 @@ from rankwatch.schema.findings import Finding
 from rankwatch.schema.integrity import ReplayedKernel, Replays, StepFlops
 from rankwatch.schema.records import Record
 from rankwatch.schema.steps import REPLAY
-from rankwatch.session.plan import EVERYTHING
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
 from rankwatch.session.step import Step

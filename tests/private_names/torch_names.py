@@ -58,6 +58,12 @@ def checkpointed():
     return checkpoint_wrapper(module())
 
 
+def loader_iterator():
+    import torch
+
+    return iter(torch.utils.data.DataLoader([0]))
+
+
 def scaler():
     import torch
 
@@ -147,7 +153,7 @@ TORCH = {
     "torch": "_foreach_add_ _foreach_div _foreach_mul_ _foreach_sqrt _is_functional_tensor",
     "torch._C": """
         DisableTorchFunction _DisableTorchDispatch _are_functorch_transforms_active _current_autograd_node
-        _current_graph_task_id _is_tracing _len_torch_dispatch_stack _set_grad_enabled
+        _current_graph_task_id _is_fwd_grad_enabled _is_tracing _len_torch_dispatch_stack _set_grad_enabled
         _dispatch_has_kernel_for_dispatch_key _dispatch_keyset_full_after _dispatch_library
     """,
     "torch._C._autograd": "SavedTensor _get_sequence_nr _top_saved_tensors_default_hooks",
@@ -193,6 +199,7 @@ TORCH = {
     disabled_function: "_torchdynamo_disable _torchdynamo_orig_callable",
     checkpointed: "_checkpoint_wrapped_module",
     scaler: "_scale",
+    loader_iterator: "_index_sampler _num_workers _num_yielded",
     ddp: "_comm_hooks _lazy_init_ran",
     replicate_state: "_ddp _param_list",
     mesh: "_root_mesh",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankwatch.schema.loop import LoneTensors
 from rankwatch.schema.records import Record, Source
 from rankwatch.schema.tensors import (
     GRADIENT,
@@ -13,12 +14,18 @@ from rankwatch.schema.tensors import (
     WEIGHT_SAVED,
     NonFiniteTensors,
     ReplicaReport,
+    TensorInfo,
     TensorTable,
 )
 from rankwatch_agent.detect.job import Job
 from rankwatch_agent.detect.layouts import replica_groups
 
 _MAX_NAMES = 256
+_LONE_FIRST_STEPS = _LONE_INTERVAL = 16
+# Odd, so that a change in one word of a fingerprint changes their sum.
+_MIXERS = np.array(
+    [0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x27D4EB2F165667C5], np.uint64
+)
 _FINAL = (WEIGHT_FINAL, WEIGHT_SAVED)
 
 
@@ -30,6 +37,8 @@ def digests(job: Job, source: Source, table: TensorTable) -> Iterator[Record]:
     # Replicas need not overflow alike, and a NaN has its own detector.
     if table.scope in (WEIGHT_BEFORE, WEIGHT_AFTER, *_FINAL) or (table.scope == GRADIENT and is_finite):
         yield from _replica_reports(job, source, table)
+    if table.scope in (WEIGHT_BEFORE, GRADIENT) and is_finite and job.world_size > 1:
+        yield from _lone_tensors(job, source, table)
 
 
 def _replica_reports(job: Job, source: Source, table: TensorTable) -> Iterator[ReplicaReport]:
@@ -50,6 +59,24 @@ def _replica_reports(job: Job, source: Source, table: TensorTable) -> Iterator[R
             layout=group.key,
             packed_norms=rows["norm"].tobytes() if table.scope == GRADIENT else b"",
         )
+
+
+def _lone_tensors(job: Job, source: Source, table: TensorTable) -> Iterator[LoneTensors]:
+    """Of a model with no known replicas or shards. Each has names in it, so few steps get one."""
+    age = table.step - job.first_step.get(source.rank, table.step)
+    if age >= _LONE_FIRST_STEPS and table.step % _LONE_INTERVAL:
+        return
+    if names := job.layout(source.rank, table).derive(_names_if_lone):
+        stats = table.stats
+        sums = np.where(stats["norm"] > 0, (stats["fingerprint"] * _MIXERS).sum(axis=1), np.uint64(0))
+        yield LoneTensors(
+            step=table.step, scope=table.scope, digests=dict(zip(names, sums.tolist(), strict=True))
+        )
+
+
+def _names_if_lone(tensors: list[TensorInfo]) -> list[str]:
+    is_lone = all(tensor.name and not (tensor.replicas or tensor.shard) for tensor in tensors)
+    return [tensor.name for tensor in tensors] if is_lone else []
 
 
 def _non_finite_tensors(job: Job, source: Source, table: TensorTable) -> NonFiniteTensors:

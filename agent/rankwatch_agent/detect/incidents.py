@@ -23,7 +23,7 @@ _CAUSES: dict[str, tuple[tuple[str, ...], float]] = {
     "loss_scale": ((*_CORRUPTION, "non_finite"), math.inf),
     "gradient_outlier": ((*_CORRUPTION, "non_finite"), 10),
     "spike": ((*_CORRUPTION, "non_finite", "gradient_outlier", "spike"), 10),
-    "stalled_parameter": (("non_finite", "loss_scale"), math.inf),
+    "stalled_parameter": (("non_finite", "loss_scale", "no_learning"), math.inf),
     "rank_failure": ((*_CORRUPTION, "non_finite", "hardware"), 10),
     "checkpoint": ((*_CORRUPTION, "non_finite"), math.inf),
     "hang": (("rank_failure",), math.inf),
@@ -91,6 +91,8 @@ def _revised(earlier: Finding, later: Finding) -> Finding:
 
 def _explains(cause: Finding, symptom: Finding) -> bool:
     kinds, most_steps = _CAUSES.get(symptom.kind, ((), 0))
+    if symptom.kind == "no_learning":
+        return _keeps_from_learning(cause, symptom)
     if _is_in_gradient(symptom):
         # The reduction makes gradients equal anew on each step, whatever went before.
         most_steps = 0
@@ -105,6 +107,15 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
     if cause.step is None or symptom.step is None or symptom.kind == "hang":
         return True
     return 0 <= symptom.step - cause.step <= most_steps
+
+
+def _keeps_from_learning(cause: Finding, symptom: Finding) -> bool:
+    if symptom.evidence.get("rule") == "weights_still":
+        return cause.kind in ("stalled_parameter", "non_finite", "loss_scale") and cause.severity != "info"
+    return symptom.evidence.get("rule") == "zero_gradients" and (
+        cause.evidence.get("rule") == "gradients_discarded"
+        or (cause.kind, cause.severity) == ("loss_scale", "critical")
+    )
 
 
 def _is_in_gradient(finding: Finding) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import accelerate
 
+from rankwatch.frameworks.torch import adapter
 from rankwatch.frameworks.torch.adapting import End, note_gradient_norm, plain_setting, settings_of
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.probes.saves import saves
@@ -31,7 +32,8 @@ def install(session: Session) -> None:
     def on_log(accelerator: Any, values: Any, *_: Any, **__: Any) -> None:
         session.log(values)
 
-    def on_clipping(*_: Any, **__: Any) -> End:
+    def on_clipping(_accelerator: Any, *args: Any, **kwargs: Any) -> End:
+        adapter(session).on_clip(*args, **kwargs)
         return on_success(lambda norm: note_gradient_norm(session, norm))
 
     def on_save(accelerator: Any, output_dir: Any = None, *_: Any, **__: Any) -> End | None:

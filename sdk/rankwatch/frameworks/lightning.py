@@ -57,13 +57,18 @@ class _Fitting:
             }
             self._session.record_framework("lightning", self._version, config)
 
-    def _on_training_step(self, strategy: Any, *_: Any, **__: Any) -> End | None:
+    def _on_training_step(self, strategy: Any, *args: Any, **__: Any) -> End | None:
         """`training_step` is the forward pass, and need not call the module. By hand, it is all phases."""
         session = self._session
-        if not (session.is_open and strategy.lightning_module.automatic_optimization):
+        model, loop = strategy.lightning_module, adapter(session).journal
+        if not session.is_open:
             return None
         if session.step.plan.details:
             adapter(session).source.refresh()
+        if loop.window.is_open or model.training != loop.in_train_mode:
+            loop.note_forward(model, args[:1])
+        if not model.automatic_optimization:
+            return None
         session.begin_phase(FORWARD)
         return lambda _: session.end_phase(FORWARD)
 

@@ -83,7 +83,7 @@ class Inputs(Probe):
         wanted = step.plan.details or done < self._first_steps
         if done <= _RECURRENCE_STEPS and not done % _STEPS_KEPT:
             wanted |= self.recorder.schedule.automatic
-        self._states = _random_states() if wanted else None
+        self._states = random_states() if wanted else None
         self._batch, self._room = [], _MAX_TENSORS_PER_STEP if wanted else 0
         self.recorder.want_batches(wanted)
 
@@ -94,7 +94,7 @@ class Inputs(Probe):
         # A later stage's input is the arithmetic of the stages before it.
         if origin == "input" and stage and stage.rank:
             return
-        found = list(itertools.islice(_arrays(value, origin, 0), self._room))
+        found = list(itertools.islice(arrays_in(value, origin, 0), self._room))
         if found:
             self._room -= len(found)
             labels = [(name, tuple(map(int, array.shape))) for name, array in found]
@@ -104,7 +104,7 @@ class Inputs(Probe):
         before, batch, number = self._states, self._batch, step.number
         if before is None:
             return
-        drawn_from = [name for name, state in _random_states().items() if before.get(name, state) != state]
+        drawn_from = [name for name, state in random_states().items() if before.get(name, state) != state]
 
         trail = input_trail(self.recorder)
 
@@ -126,11 +126,13 @@ class Inputs(Probe):
             self.recorder.queue.put(Deferred(lambda: all(each.ready() for _, each in batch), build))
 
 
-def _arrays(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+def arrays_in(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping | list | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         for key, item in itertools.islice(items, _MAX_TENSORS_PER_STEP if depth < _MAX_DEPTH else 0):
-            yield from _arrays(item, f"{name}.{key}" if isinstance(key, str) else f"{name}[{key}]", depth + 1)
+            yield from arrays_in(
+                item, f"{name}.{key}" if isinstance(key, str) else f"{name}[{key}]", depth + 1
+            )
     elif _is_data(value):
         yield name, value
 
@@ -143,13 +145,18 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, np.ndarray)
 
 
-def _random_states() -> dict[str, int]:
+def random_states() -> dict[str, int]:
     """Reading a state draws nothing. CUDA's is a seed and an offset, which the host keeps."""
     states = {"python": hash(random.getstate()[1])}
     if numpy_random := sys.modules.get("numpy.random"):
         state = numpy_random.get_state(legacy=False)["state"]
         parts = (part.tobytes() if isinstance(part, np.ndarray) else b"%d" % part for part in state.values())
         states["numpy"] = _digest(b"".join(parts))
+    return states | torch_random_states()
+
+
+def torch_random_states() -> dict[str, int]:
+    states = {}
     if torch := sys.modules.get("torch"):
         from rankwatch.tensors.torch_tensors import unobserved
 

@@ -209,7 +209,10 @@ class ReplicaDivergence(Detector):
         if from_start:
             return "Check that all ranks load the same weights, before the model is wrapped."
         if rewritten:
-            return "Nothing to do if your code replaces the weights on some ranks after training."
+            return (
+                "Nothing to do if your code replaces the weights on some ranks after training; "
+                "otherwise resume from a step at which they were equal."
+            )
         if one_element:
             return "One element points to corruption: test that device's memory, and resume from before it."
         return "Look for clipping, scheduling or writes that differ by rank, and resume from before it."

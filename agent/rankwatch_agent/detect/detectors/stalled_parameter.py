@@ -7,7 +7,7 @@ import numpy as np
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.integrity import UNAPPLIED_GRADIENT, RestingParameters
 from rankwatch.schema.records import Source
-from rankwatch.schema.steps import DETAILS, StepRecord
+from rankwatch.schema.steps import DETAILS, GRADIENTS, StepRecord
 from rankwatch.schema.tensors import GRADIENT, WEIGHT_BEFORE, TensorTable
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
@@ -95,7 +95,8 @@ class StalledParameter(Detector):
         # A rate that still rises is warming up.
         state.effective_updates += rate is not None and _NEGLIGIBLE_RATE * state.peak_rate < rate <= last_rate
         scopes = {table.scope for table in state.tables}
-        if WEIGHT_BEFORE not in scopes or len(scopes) == 1:
+        # An optimizer that has no gradients at all sends no table of them.
+        if WEIGHT_BEFORE not in scopes or (len(scopes) == 1 and not record.planned(GRADIENTS)):
             return
         sizes, unapplied = self._sizes(rank, state)
         state.largest_gradient = max(state.largest_gradient, float(sizes.max()))

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from rankwatch.frameworks.torch.discovery import unwrapped
+from rankwatch.frameworks.torch.loop.journal import journal
 from rankwatch.frameworks.torch.patching import observe_calls
 from rankwatch.frameworks.torch.source import TorchSource
 from rankwatch.frameworks.torch.trainings import Trainings
@@ -27,6 +28,7 @@ class ForwardTiming:
         self._trainings = trainings
         self._session = session
         self._source = source
+        self._journal = journal(session)
         self._end = functools.partial(session.end_phase, FORWARD)
         self._entries: dict[int, weakref.ref[nn.Module]] = {}
         self._wrapped_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -42,18 +44,25 @@ class ForwardTiming:
 
     def _on_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Callable[[Any], None] | None:
         session = self._session
-        if (entry := self._entries.get(id(module))) is None or entry() is not module or not session.is_open:
+        if (
+            (entry := self._entries.get(id(module))) is None
+            or id(entry()) != id(module)
+            or not session.is_open
+        ):
             return None
         if session.in_phase(FORWARD) or session.in_phase(BACKWARD) or _is_recorded():
             return None
+        loop = self._journal
         if not torch.is_grad_enabled():
             session.note_evaluation()
-            return None
+            return None if loop.evaluations.noted_at == session.steps_done else loop.evaluations.note(module)
         if session.step.plan.details:
             self._source.refresh()
         self._trainings.last_called = id(module), session.steps_done
         if session.wants_batches:
             session.note_batch("input", {**dict(enumerate(args)), **kwargs})
+        if loop.window.is_open or module.training != loop.in_train_mode:
+            loop.note_forward(module, (*args, *kwargs.values()))
         session.begin_phase(FORWARD)
         return self._end
 

@@ -84,6 +84,11 @@ class TorchSource(TensorSource):
         return bool(self.meshes) or any(layout.gathers_weights for layout in self.layouts)
 
     @property
+    def has_managed(self) -> bool:
+        """Whether a framework keeps the gradients, and updates through tensors of its own."""
+        return bool(self._managed_ids)
+
+    @property
     def ranks_update_alike(self) -> bool:
         """Cleared once an update was made without averaging the gradients, as local SGD does."""
         return self._ranks_update_alike
@@ -115,8 +120,8 @@ class TorchSource(TensorSource):
         self.refresh()
         held = self._applied_by(optimizer)
         models = {place.model for place in self.places if id(place.parameter()) in held}
-        roots = (root for position, (_, root) in enumerate(self.roots) if position in models)
-        return {id(module): module for root in roots for module in root.modules()}
+        roots = (ref() for position, (_, ref) in enumerate(self._roots) if position in models)
+        return {id(module): module for root in roots if root is not None for module in root.modules()}
 
     def _applied_by(self, optimizer: Any) -> set[int]:
         groups = getattr(optimizer, "param_groups", ())
@@ -156,7 +161,7 @@ class TorchSource(TensorSource):
         if not self._chosen_by_user:
             trained = {id(each) for _, each in self._optimized_tensors()}.union(*self._managed_ids.values())
             roots = self.registry.roots_holding(trained)
-            self._roots = [(layout_at(root).prefix, weakref.ref(root)) for root in roots]
+            self._roots = [(layout_at(root).prefix, weakref.ref(root, self._on_end(root))) for root in roots]
         earlier, self.places = self.places, places(self.roots)
         self.layouts = list(dict.fromkeys(place.layout for place in self.places))
         self.ddp_layouts = [layout for layout in self.layouts if isinstance(layout, DdpLayout)]
@@ -175,6 +180,15 @@ class TorchSource(TensorSource):
         )
         for callback in self.on_refresh:
             callback()
+
+    def _on_end(self, root: nn.Module) -> Callable[[Any], None] | None:
+        """A slice of the model, as in `Adam(model[2:].parameters())`, passes for a root until it dies."""
+        return (lambda _: self.invalidate()) if isinstance(root, nn.Sequential | nn.ModuleList) else None
+
+    def live_modules(self) -> list[nn.Module]:
+        """Also those that no optimizer trains."""
+        self.refresh()
+        return [module for module in list(self.registry._modules.values()) if "_modules" in vars(module)]
 
     def wrappers(self) -> list[nn.Module]:
         """The live DistributedDataParallel wrappers."""

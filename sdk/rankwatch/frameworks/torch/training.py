@@ -10,6 +10,8 @@ from torch import nn
 
 from rankwatch.frameworks.torch import process_group
 from rankwatch.frameworks.torch.forward import ForwardTiming
+from rankwatch.frameworks.torch.loop.journal import journal
+from rankwatch.frameworks.torch.loop.ties import Ties
 from rankwatch.frameworks.torch.loss_scaling import follow_scaler
 from rankwatch.frameworks.torch.patching import observe, observed
 from rankwatch.frameworks.torch.source import torch_source
@@ -30,6 +32,7 @@ class TorchTraining(Probe):
         super().__init__(session)
         self.session = session
         self.source = torch_source(session)
+        self.journal = journal(session)
         self.updates = Updates(session, self.source)
         # An adapter clears this when it reports the loss itself, as when it reaches backward scaled.
         self.reads_loss = True
@@ -45,9 +48,12 @@ class TorchTraining(Probe):
         for name in ("__init__", "__setstate__"):
             observe(torch.optim.Optimizer, name, self.part, self._on_new_optimizer)
         # Wrapped now, since users import it by name.
-        observe(nn.utils.clip_grad, "clip_grad_norm_", self.part, lambda *_, **__: self._note_gradient_norm)
-        nn.utils.clip_grad_norm_ = nn.utils.clip_grad.clip_grad_norm_
+        for name, observer in (("clip_grad_norm_", self._on_norm_clip), ("clip_grad_value_", self.on_clip)):
+            observe(nn.utils.clip_grad, name, self.part, observer)
+            setattr(nn.utils, name, getattr(nn.utils.clip_grad, name))
         session.add_probe("adapter", self)
+        session.add_probe("framework", self.journal)
+        session.add_probes("framework", [Ties])
 
     def hook_training(self) -> None:
         """Left until there is an optimizer: it needs torch's compiler, which takes a second to import."""
@@ -66,12 +72,16 @@ class TorchTraining(Probe):
         self, optimizer: torch.optim.Optimizer, *_: Any, **__: Any
     ) -> Callable[[Any], None]:
         def adopt(outcome: Any) -> None:
+            if isinstance(outcome, BaseException):
+                return
             # Loading a state dict sets the state of an optimizer that is known already.
-            if isinstance(outcome, BaseException) or id(optimizer) in self.source.optimizers:
+            if id(optimizer) in self.source.optimizers:
+                self.journal.note_change()
                 return
             self.hook_training()
             self.source.add_optimizer(optimizer)
             self.updates.expect(optimizer)
+            self.journal.note_optimizer()
             if len(self.source.optimizers) <= _EAGER_OPTIMIZERS:
                 self.source.refresh()
 
@@ -91,7 +101,7 @@ class TorchTraining(Probe):
             self.updates.restrict_to([getattr(each, "optimizer", each) for each in given])
         return True
 
-    def _on_next_batch(self, _iterator: Any) -> Callable[[Any], None] | None:
+    def _on_next_batch(self, iterator: Any) -> Callable[[Any], None] | None:
         session = self.session
         # Training does not wait while a prefetching thread does.
         if not session.is_open or session.in_phase(DATA) or self._training_thread not in (None, get_ident()):
@@ -99,8 +109,15 @@ class TorchTraining(Probe):
         if not torch.is_grad_enabled():
             session.note_evaluation()
             return None
+        # One that is still being made has no count.
+        if getattr(iterator, "_num_yielded", None) == 0:
+            self.journal.note_pass()
         session.begin_phase(DATA)
-        return self._end_batch
+        return (
+            functools.partial(self._end_noted_batch, iterator)
+            if self.journal.window.is_open
+            else self._end_batch
+        )
 
     def _on_new_workers(self, iterator: Any, *_: Any, **__: Any) -> Callable[[Any], None] | None:
         """A wait for input too. It also makes this process a rank before its workers are forked."""
@@ -110,6 +127,11 @@ class TorchTraining(Probe):
         self.session.end_phase(DATA)
         if self.session.wants_batches and not isinstance(outcome, BaseException):
             self.session.note_batch("batch", outcome)
+
+    def _end_noted_batch(self, iterator: Any, outcome: Any) -> None:
+        self._end_batch(outcome)
+        if not isinstance(outcome, BaseException):
+            self.journal.note_batch(iterator, outcome)
 
     def on_backward(
         self, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any
@@ -123,12 +145,29 @@ class TorchTraining(Probe):
         self._training_thread = get_ident()
         if session.step.plan.details:
             self.source.refresh()
+        noted = None
         # An optimizer that calls its closure again is trying out other weights.
-        if self.reads_loss and not session.in_phase(OPTIMIZER):
-            for loss in tensors if isinstance(tensors, list | tuple) else [tensors]:
-                self.note_loss(loss)
+        if not session.in_phase(OPTIMIZER):
+            if self.reads_loss:
+                for loss in tensors if isinstance(tensors, list | tuple) else [tensors]:
+                    self.note_loss(loss)
+            if self.journal.window.is_open:
+                noted = self.journal.before_backward()
         session.begin_phase(BACKWARD)
-        return self._end_backward
+        return functools.partial(self._end_noted_backward, noted) if noted else self._end_backward
+
+    def _end_noted_backward(self, noted: Callable[[Any], None], outcome: Any) -> None:
+        self._end_backward()
+        noted(outcome)
+
+    def on_clip(self, _parameters: Any = None, limit: Any = None, *_: Any, **named: Any) -> None:
+        if self.journal.window.is_open:
+            self.journal.note_clipping(named.get("max_norm", named.get("clip_value", limit)))
+
+    def _on_norm_clip(self, *args: Any, **kwargs: Any) -> Callable[[Any], None]:
+        if self.journal.window.is_open:
+            self.on_clip(*args, **kwargs)
+        return self._note_gradient_norm
 
     def note_loss(self, loss: Any) -> None:
         if _is_readable_scalar(loss):

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizer_hooks
 
-from rankwatch.frameworks.torch.averaging import follow_averaging
+from rankwatch.frameworks.torch.averaging import Averaging
 from rankwatch.frameworks.torch.loaded_counts import count_in_state
+from rankwatch.frameworks.torch.loop.journal import journal
 from rankwatch.frameworks.torch.loss_scaling import note_fused_skip
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.frameworks.torch.source import TorchSource
@@ -35,6 +36,9 @@ class Updates:
         self._source = source
         self.ends = StepEnds(session, source.optimizers.__contains__)
         self.trainings = Trainings(session, source)
+        self._journal = journal(session)
+        self._averaging = Averaging(session, source, self._journal.sampler)
+        self._end_in_journal: Callable[[], None] | None = None
         self._only: set[int] | None = None
         # The optimizer of the last update, which is known to everything here already.
         self._latest: Callable[[], Any] = bool
@@ -165,20 +169,31 @@ class Updates:
     def _begin(self, optimizer: torch.optim.Optimizer, skipped: bool = False) -> None:
         session = self._session
         self.ends.before_update(id(optimizer))
-        if self._latest() is not optimizer:
+        if (latest := self._latest()) is not optimizer:
+            if latest is None:
+                # The step was waiting for optimizers that are gone.
+                self.ends.finish()
             self._enter(optimizer)
         if not session.steps_in_training and session.updates_end_steps and not session.step.updated:
             session.number_first_step(lambda: _resumed_step(optimizer))
         if skipped:
             session.step.note_skipped()
         if self._source.ddp_layouts:
-            follow_averaging(session, self._source)
+            self._averaging.before_update(optimizer)
         if hasattr(optimizer, "found_inf"):
             note_fused_skip(session, optimizer)
-        groups = optimizer.param_groups
-        session.before_update(optimizer, groups[0].get("lr") if groups else None)
+        groups, loop = optimizer.param_groups, self._journal
+        rate = groups[0].get("lr") if groups else None
+        if isinstance(rate, float | int) and (rate != 0) != loop.has_rate:
+            loop.has_rate = bool(rate)
+            loop.note_change()
+        if loop.window.is_open:
+            self._end_in_journal = loop.before_optimizer(optimizer)
+        session.before_update(optimizer, rate)
 
     def _enter(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self.trainings.knows(optimizer):
+            self._journal.window.open_step(self._session.steps_done)
         if self._session.start() and self.trainings.enter(optimizer):
             unassigned = self.ends.expected & set(self._source.optimizers)
             self.ends.expected = set(self._only or ()) or {id(optimizer), *unassigned}
@@ -186,6 +201,9 @@ class Updates:
 
     def _end(self, optimizer: torch.optim.Optimizer) -> None:
         self._session.end_phase(OPTIMIZER)
+        if end := self._end_in_journal:
+            self._end_in_journal = None
+            end()
         self.ends.after_update(id(optimizer))
 
 

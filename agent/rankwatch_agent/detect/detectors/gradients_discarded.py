@@ -1,0 +1,96 @@
+"""A batch's gradients reach an update before they are cleared."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankwatch.schema.findings import Finding
+from rankwatch.schema.loop import Backward, Called, Clipped, Fetched, LoopEvents, Sample, Updated
+from rankwatch.schema.records import Source
+from rankwatch_agent.detect.detector import Detector
+from rankwatch_agent.detect.job import Job
+from rankwatch_agent.detect.rules import Round, Rounds, Rule, Tally, at, optimizer_in
+
+_UPDATES_IN_A_ROW = 12
+
+
+class _Pass(NamedTuple):
+    inputs: frozenset[int]
+    fetches_before: int
+    # As in adversarial training, or where another model's output is the input.
+    is_for_inputs: bool
+
+
+class GradientsDiscarded(Detector):
+    wants = (LoopEvents,)
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._rounds, self._tally = Rounds(self), Tally(_UPDATES_IN_A_ROW)
+        self._rule = Rule(self, "training_loop", "gradients_discarded")
+
+    def observe(self, source: Source, record: LoopEvents) -> Iterator[Finding]:
+        for round_ in self._rounds.of(source, record):
+            lost, kept = _lost_and_kept(round_)
+            if self._tally.add(source, round_, lost > 0) == _UPDATES_IN_A_ROW:
+                yield from self._rule.broken(
+                    [source.rank],
+                    record.step,
+                    f"the gradients of {f'{lost} of {lost + kept} batches' if kept else 'every batch'} were "
+                    f"cleared between backward{at(record, Backward)} and the step of "
+                    f"{optimizer_in(record, round_.update.optimizer)}, {_UPDATES_IN_A_ROW} updates in a row",
+                    "Call zero_grad() only after optimizer.step()",
+                    batches_lost=lost,
+                    batches_kept=kept,
+                )
+
+
+def _lost_and_kept(round_: Round) -> tuple[int, int]:
+    """The backward passes whose batch had no part in the update, and those whose batch had."""
+    _, events, update = round_
+    number, fetches = update.optimizer, 0
+    calls: list[Called] = []
+    held: list[_Pass] = []
+    cleared: list[_Pass] = []
+    # As the last backward pass left them, and as clipping or the update found them.
+    left: Sample | None = None
+    found: Sample | None = None
+    for event in events:
+        if isinstance(event, Fetched):
+            fetches += 1
+        elif isinstance(event, Called):
+            calls.append(event)
+        elif isinstance(event, Clipped):
+            found = found or event.before.get(number)
+        elif isinstance(event, Updated):
+            # The passes so far were for another optimizer, as a generator's are that cross its critic.
+            held = [] if event.before is None or event.before.norm else held
+        elif (before := event.before.get(number)) and (left := event.after.get(number)):
+            # Sharpness-aware training and meta-learning use gradients to move the weights for a while.
+            if not update.before or before.weights != update.before.weights:
+                return 0, 0
+            if not before.norm:
+                cleared += () if any(other.norm for other in event.before.values()) else held
+                held = []
+            if left.norm and left.gradients != before.gradients:
+                inputs = frozenset(call.inputs for call in calls if call.inputs is not None)
+                held.append(_Pass(inputs, fetches, any(call.inputs_need_gradient for call in calls)))
+            calls, found = [], None
+    if not (left and (found := found or update.before)):
+        return 0, 0
+    if not found.norm:
+        others_learn = any(isinstance(each, Updated) and each.before and each.before.norm for each in events)
+        return 0 if others_learn else len(held), 0
+    # Otherwise the job has put gradients of its own making there, and may have saved those that it cleared.
+    is_unscaled = update.loss_scale and math.isclose(found.norm * update.loss_scale, left.norm, rel_tol=1e-3)
+    if not held or not (found.gradients == left.gradients or is_unscaled):
+        return 0, 0
+    return sum(all(_differ(one, other) for other in held) for one in cleared), len(held)
+
+
+def _differ(cleared: _Pass, held: _Pass) -> bool:
+    if cleared.is_for_inputs:
+        return False
+    if cleared.inputs and held.inputs:
+        return cleared.inputs.isdisjoint(held.inputs)
+    return cleared.fetches_before != held.fetches_before

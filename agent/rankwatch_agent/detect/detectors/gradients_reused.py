@@ -1,0 +1,68 @@
+"""A batch's gradients reach one update only."""
+
+from collections.abc import Iterator
+
+from rankwatch.schema.findings import Finding
+from rankwatch.schema.loop import Backward, LoopEvents, Updated
+from rankwatch.schema.records import Source
+from rankwatch_agent.detect.detector import Detector
+from rankwatch_agent.detect.job import Job
+from rankwatch_agent.detect.rules import Round, Rounds, Rule, Tally, at, optimizer_in
+
+_TIMES, _OF_UPDATES = 8, 24
+
+
+class GradientsReused(Detector):
+    wants = (LoopEvents,)
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._rounds = Rounds(self)
+        self._never_cleared = Rule(self, "training_loop", "gradients_not_cleared")
+        self._twice = Rule(self, "training_loop", "stepped_twice")
+        self._kept, self._repeated = Tally(_OF_UPDATES), Tally(_OF_UPDATES)
+        # The update that last followed a backward pass. Gradients set by hand may stay the same.
+        self._fresh: dict[int | None, Updated] = {}
+
+    def observe(self, source: Source, record: LoopEvents) -> Iterator[Finding]:
+        for round_ in self._rounds.of(source, record):
+            previous, events, update = round_
+            name = optimizer_in(record, update.optimizer)
+            if self._kept.add(source, round_, _adds_to_applied(round_)) >= _TIMES:
+                yield from self._never_cleared.broken(
+                    [source.rank],
+                    record.step,
+                    f"backward{at(record, Backward)} has {_TIMES} times added to gradients that {name} had "
+                    "already applied, so each batch counts in later updates too",
+                    "Call optimizer.zero_grad() after each optimizer.step()",
+                )
+            has_backward = any(isinstance(event, Backward) for event in events)
+            is_repeat = not has_backward and self._fresh.get(source.rank) is previous and _is_same(round_)
+            if has_backward:
+                self._fresh[source.rank] = update
+            if self._repeated.add(source, round_, is_repeat) >= _TIMES:
+                yield from self._twice.broken(
+                    [source.rank],
+                    record.step,
+                    f"{name} has {_TIMES} times stepped again on the same gradients{at(record, Updated)}",
+                    "Call either optimizer.step() or scaler.step(optimizer), once for each backward pass",
+                )
+
+
+def _adds_to_applied(round_: Round) -> bool:
+    previous, events, update = round_
+    if not (previous.after and previous.after.norm and update.before and update.before.norm):
+        return False
+    latest = previous.after.gradients
+    for event in events:
+        if isinstance(event, Backward):
+            before, after = event.before.get(update.optimizer), event.after.get(update.optimizer)
+            if not (before and after) or before.gradients != latest:
+                return False
+            latest = after.gradients
+    return latest != previous.after.gradients
+
+
+def _is_same(round_: Round) -> bool:
+    applied, now = round_.previous.after, round_.update.before
+    return bool(applied and now and now.norm and applied.gradients == now.gradients)

@@ -1,0 +1,1 @@
+"""Records what the training loop does, for the rules that the agent holds it to."""

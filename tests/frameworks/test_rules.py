@@ -1,0 +1,47 @@
+"""The rules about a job's code, under the Hugging Face Trainer, Accelerate and Lightning, at the defaults."""
+
+import pytest
+
+from frameworks.test_trainers import WARM_LIGHTNING, WARM_TRAINER
+from frameworks.torch_frameworks import SCRIPTS
+from rig import run_job
+
+pytestmark = pytest.mark.frameworks
+
+KINDS = ("training_loop", "repeated_data", "no_learning")
+BUGS = {
+    "trainer": {
+        "none": [],
+        "cleared": ["gradients_discarded"],
+        "seeded": ["random_stream"],
+        "checkpointed": ["no_gradient"],
+        "masked": ["zero_gradients"],
+    },
+    "accelerate": {
+        "none": [],
+        "kept": ["gradients_not_cleared"],
+        "cleared": ["gradients_discarded"],
+        "clipped": ["clipping_misplaced"],
+        "eval": ["left_in_eval"],
+    },
+    "lightning": {
+        "none": [],
+        "manual": [],
+        "kept": ["gradients_not_cleared"],
+        "idle": ["no_update"],
+        "eval": ["left_in_eval"],
+        "seeded": ["random_stream", "same_order"],
+    },
+}
+
+
+@pytest.mark.parametrize("framework", BUGS)
+def test_each_bug_gets_its_warning_and_a_sound_loop_none(tmp_path, framework):
+    warm = WARM_LIGHTNING if framework == "lightning" else WARM_TRAINER
+    job = run_job(tmp_path, SCRIPTS / "loop_bugs.py", framework, *BUGS[framework], warm=warm)
+
+    found = [one for one in job.alarms() if one.kind in KINDS]
+    assert {
+        bug: sorted(one.evidence["rule"] for one in found if one.training == training)
+        for bug, training in job.result().items()
+    } == BUGS[framework]

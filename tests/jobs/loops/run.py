@@ -1,0 +1,33 @@
+"""`run.py NAME...` trains each in turn, and prints the number of its training. `NAME:bad` has the bug."""
+
+import gc
+import json
+import os
+import sys
+
+import torch.distributed as dist
+
+sys.path.insert(0, os.path.dirname(__file__))
+
+import healthy
+import reported
+import siblings
+
+from rankwatch.startup import session
+
+if "RANK" in os.environ:
+    dist.init_process_group("gloo")
+gc.freeze()
+trainings = {}
+for case in sys.argv[1:]:
+    name, _, bad = case.partition(":")
+    if hasattr(healthy, name):
+        getattr(healthy, name)()
+    else:
+        (getattr(reported, name, None) or getattr(siblings, name))(bool(bad))
+    trainings[case] = session().training
+    gc.collect()
+print(json.dumps(trainings), flush=True)
+if dist.is_initialized():
+    dist.barrier()
+    dist.destroy_process_group()

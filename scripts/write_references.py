@@ -1,6 +1,8 @@
 """Writes the reference pages under docs/ from the declarations in the code: `make references`."""
 
 import inspect
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +10,15 @@ from typing import Any
 import typer
 
 from rankwatch.schema.catalogue import metrics
+from rankwatch.schema.catalogue import Metric
 from rankwatch.schema.findings import KINDS
 from rankwatch.settings.setting import declared
 from rankwatch_agent.cli import build_app
 
 DOCS = Path(__file__).parents[1] / "docs"
 BEGIN, END = "<!-- generated: {} -->", "<!-- end -->"
+# What the usage line shows already, or goes without saying.
+BOUNDS = re.compile(r" +\[(required|x>=1)\]|; x>=1")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -42,22 +47,23 @@ def settings() -> str:
 
 
 def metric_table() -> str:
-    rows = (
-        (
-            f"`{name}`",
-            metric.kind,
-            metric.unit and f"`{metric.unit}`",
-            code(metric.attributes),
-            metric.description,
-        )
-        for name, metric in sorted(metrics().items())
-    )
-    return table(("Metric", "Kind", "Unit", "Attributes", "Meaning"), rows)
+    def row(name: str, metric: Metric) -> tuple[str, str, str]:
+        # Every GPU metric has these, so the page names them once.
+        own = [each for each in metric.attributes if not each.startswith("hw.")]
+        kind = f"{metric.kind}, `{metric.unit}`" if metric.unit else metric.kind
+        return f"`{name}`", kind, metric.description + (f" By {code(own)}." if own else "")
+
+    ours = sorted(name for name in metrics() if name.startswith("rankwatch."))
+    rows = (row(name, metrics()[name]) for name in ours)
+    standard = f"These follow OpenTelemetry's conventions: {code(sorted(metrics().keys() - ours))}."
+    return f"{table(('Metric', 'Kind, unit', 'Meaning'), rows)}\n\n{standard}"
 
 
 def kinds() -> str:
-    rows = ((f"[`{kind}`](runbooks.md#{kind})", ", ".join(severities)) for kind, severities in KINDS.items())
-    return table(("Kind", "Severities"), rows)
+    by_severities = defaultdict(list)
+    for kind, severities in KINDS.items():
+        by_severities[", ".join(severities)].append(f"[`{kind}`](runbooks.md#{kind})")
+    return table(("Severities", "Kinds"), ((key, ", ".join(own)) for key, own in sorted(by_severities.items())))
 
 
 def leaf_commands(command: Any = None, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -73,11 +79,19 @@ def commands() -> str:
     for path, command in leaf_commands():
         name = " ".join(("rankwatch", *path))
         context = command.make_context(name, [], resilient_parsing=True)
-        described, _, example = inspect.cleandoc(command.help).replace("\b\n", "").partition("Example:")
-        records = filter(None, (parameter.get_help_record(context) for parameter in command.params))
-        rows = [(f"`{spelling}`", meaning) for spelling, meaning in records]
-        sections += [f"## {name}", described.strip(), f"```sh\n{example.strip()}\n```"]
-        sections += [table(("Argument", "Meaning"), rows)] if rows else []
+        described = inspect.cleandoc(command.help).partition("\n\n")[0]
+        usage, explained = [name], []
+        for spelling, meaning in filter(None, (each.get_help_record(context) for each in command.params)):
+            spelling = re.sub(r" <(path|str|list.*)>$", "", spelling)
+            if not spelling.startswith("-") or "[required]" in meaning:
+                usage.append(spelling)
+            # The top of the page explains these two.
+            if spelling == "--json":
+                usage.append("[--json]")
+            elif spelling != "RUN":
+                explained.append(f"- `{spelling}`: {BOUNDS.sub('', meaning).replace('  [', ' [')}")
+        sections += [f"## `{' '.join(usage)}`", described]
+        sections += ["\n".join(explained)] if explained else []
     return "\n\n".join(sections)
 
 

@@ -76,3 +76,10 @@ def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text()))
 
     assert listed == {page.name for page in PAGES[1:]}
+
+
+def test_the_manual_stays_under_30000_words():
+    """Words as `wc -w` counts them."""
+    words = {page.name: len(page.read_text().split()) for page in PAGES}
+
+    assert sum(words.values()) < 30_000, words

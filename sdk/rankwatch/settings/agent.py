@@ -18,7 +18,7 @@ TENSOR_SERIES = Setting(
     "tensor_series",
     positive_integer,
     10_000,
-    "Most per-tensor metric series that one agent exports for a run. Tensors with findings come on top.",
+    "Most per-tensor metric series for a whole job, besides those of tensors with findings.",
 )
 
 

@@ -33,7 +33,7 @@ INTERVAL: Setting[int | Literal["auto"]] = Setting(
     "interval",
     auto_or(positive_integer),
     "auto",
-    "Check every tensor on each Nth step. `auto` keeps to the budget.",
+    "Run every check on each Nth step. `auto` keeps to the budget.",
 )
 BUDGET = Setting("budget", positive_number, 1.0, "Percent of step time that watching may cost.")
 AGENT: Setting[str | None] = Setting(

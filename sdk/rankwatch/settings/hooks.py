@@ -39,5 +39,5 @@ ON_FINDING: Setting[tuple[str, ...]] = Setting(
     "on_finding",
     _command,
     (),
-    "A program, with any arguments, that gets the same JSON on stdin. No shell runs.",
+    "A program, with any arguments, that gets each warning or critical as JSON on stdin. No shell runs.",
 )

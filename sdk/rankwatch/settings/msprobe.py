@@ -19,15 +19,15 @@ FRAMEWORK: Setting[str | None] = Setting(
     "framework",
     _one_of("pytorch", "torch", "pt", "mindspore", "ms"),
     None,
-    "For msprobe files. No effect: the framework is the one that the job imports.",
+    "For msprobe files. No effect.",
 )
-FORMAT = Setting("format", _one_of("csv"), "csv", "For msprobe files. `output_dir` is always written as CSV.")
+FORMAT = Setting("format", _one_of("csv"), "csv", "For msprobe files. No effect.")
 ASYNC_WRITE = Setting(
-    "async_write", switch, True, "For msprobe files. No effect: the training process never writes the files."
+    "async_write", switch, True, "For msprobe files. No effect."
 )
 PATCH_OPTIMIZER_STEP = Setting(
     "patch_optimizer_step",
     switch,
     True,
-    "For msprobe files. No effect: steps end at optimizer updates until the job calls `rankwatch.step()`.",
+    "For msprobe files. No effect.",
 )

@@ -6,7 +6,7 @@ INPUT_STEPS = Setting(
     "input_steps",
     positive_integer,
     16,
-    "Fingerprint the batch and the random states on this many first steps, and then on checked steps.",
+    "Fingerprint the batch and the random states on this many first steps, and then now and again.",
 )
 PROFILE = Setting(
     "profile",

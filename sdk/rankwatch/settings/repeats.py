@@ -18,7 +18,7 @@ COMPARE_RECOMPUTATION = Setting(
     "compare_recomputation",
     switch,
     True,
-    "On checked steps, compare module outputs with their recomputation under activation checkpointing.",
+    "Compare module outputs with their recomputation under activation checkpointing.",
 )
 REPLAY_PERCENT: Setting[float | None] = Setting(
     "replay_percent",

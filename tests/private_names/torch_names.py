@@ -8,6 +8,7 @@ NOT_IN_THE_OLDEST = {
     # The SDK does without these.
     *("_dump_fr_trace_json", "_root_mesh", "_top_saved_tensors_default_hooks", "cumulative_time_spent_ns"),
     *("get_eval_frame_callback", "FSDPParamGroup"),
+    "_in_order",
     *("_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
     # Its FSDP2 needs a GPU.
     *("_fsdp_param_groups|_fsdp_param_group", "_get_fsdp_state", "_module_info", "_unsharded_param"),
@@ -196,6 +197,9 @@ TORCH = {
     output: "_backward_hooks _post_accumulate_grad_hooks _version",
     lambda: output().grad_fn: "_raw_saved_mat1 _sequence_nr",
     compiled: "_orig_mod",
+    "torch.Tensor": "_base _fix_weakref",
+    lambda: iter(__import__("torch").utils.data.DataLoader([0])): "_next_index _num_yielded _reset",
+    lambda: mentioned_in("torch.utils.data.dataloader._MultiProcessingDataLoaderIter.__init__"): "_in_order",
     disabled_function: "_torchdynamo_disable _torchdynamo_orig_callable",
     checkpointed: "_checkpoint_wrapped_module",
     scaler: "_scale",

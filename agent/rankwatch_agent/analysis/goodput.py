@@ -20,6 +20,7 @@ LABELS = {
     "start_up": "start-up and shutdown",
     "compilation": "compilation",
     "input": "waiting for input",
+    "unattributed": "unattributed",
     "checkpoints": "saving and loading",
     "evaluation": "evaluation",
     "stalls": "stalls",
@@ -27,9 +28,11 @@ LABELS = {
     "down": "down between attempts",
 }
 # What a step can lose time to, in the order in which they claim it.
-_LOSSES = ("compilation", "checkpoints", "evaluation", "input")
+_LOSSES = ("compilation", "checkpoints", "evaluation", "unattributed", "input")
 # A step has stalled when it takes this many times as long as is typical, and a second more.
 _STALL_RATIO, _STALL_S = 3.0, 1.0
+# Up to this share of a step, the time between its phases is the loss, clipping and the like: productive.
+_ORDINARY_GAPS = 0.1
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,9 @@ class _Attempt:
         is_inferred = bool(record.phases) and record.phases[0][:2] == (DATA, 0)
         data_s = seconds(DATA, 0)
         input_s, gap_s = (0, max(data_s - evaluation_s, 0)) if is_inferred else (data_s, 0)
-        row = [record.start_ns, record.end_ns, seconds(COMPILE, 0), blocked_s, evaluation_s, input_s, gap_s]
+        between_s = record.unattributed_s if record.unattributed_s > _ORDINARY_GAPS * record.duration_s else 0
+        lost_s = seconds(COMPILE, 0), blocked_s, evaluation_s, between_s, input_s
+        row = [record.start_ns, record.end_ns, *lost_s, gap_s]
         if known := self.steps.get(key):
             row = [min(known[0], row[0]), *map(max, known[1:], row[1:])]
         self.steps[key] = row
@@ -119,7 +124,7 @@ class Ledger:
         repeated_steps, clock_ns = 0, None
         for number, attempt in attempts.items():
             keys = sorted(attempt.steps, key=lambda key: attempt.steps[key][1])
-            rows = np.array([attempt.steps[key] for key in keys], float).reshape(-1, 7)
+            rows = np.array([attempt.steps[key] for key in keys], float).reshape(-1, len(_LOSSES) + 3)
             start_ns = min(attempt.start_ns, *rows[:1, 0], attempt.end_ns)
             if clock_ns is not None:
                 seconds["down"] += max(start_ns - clock_ns, 0) / 1e9
@@ -149,6 +154,8 @@ def _account(
     left_s = np.diff(edges) / 1e9
     # The usual time before the forward pass is for input; a sudden long one could be anything.
     rows[:, -2] += rows[:, -1] - _excess_s(rows[:, -1])
+    # And a sudden long one between the phases is a stall.
+    rows[:, -3] -= _excess_s(rows[:, -3])
     for column, name in enumerate(_LOSSES, 2):
         lost_s = np.minimum(rows[:, column], left_s)
         seconds[name] += float(lost_s.sum())

@@ -14,6 +14,7 @@ from rankwatch.schema.liveness import RankEnd, RankPause, RankResumed
 from rankwatch.schema.records import RankExit, RankInfo, Record, Source
 from rankwatch.schema.steps import DATA, StepRecord
 from rankwatch_agent.analysis.goodput import Goodput, Ledger
+from rankwatch_agent.analysis.vitals import Vitals, VitalsReader
 from rankwatch_agent.store.run_folder import Run
 
 # lost: its agent has stopped, and did not see how it ended.
@@ -50,6 +51,7 @@ class Status:
     training: int = 0
     # Why the record is incomplete.
     gaps: list[str] = field(default_factory=list)
+    vitals: Vitals | None = None
 
 
 @dataclass
@@ -109,8 +111,9 @@ class _Rank:
 class StatusReader:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._follower = run.follow(*Ledger.wants, RankResumed)
+        self._follower = run.follow(*Ledger.wants, *VitalsReader.wants, RankResumed)
         self._ledger = Ledger()
+        self._vitals = VitalsReader()
         self._attempt = self._training = 0
         self._ranks: dict[int | None, _Rank] = {}
 
@@ -129,10 +132,12 @@ class StatusReader:
             findings=self._run.findings(),
             training=self._training,
             gaps=list(dict.fromkeys(gap.why for gap in self._run.gaps())),
+            vitals=self._vitals.result(),
         )
 
     def _add(self, source: Source, record: Record) -> None:
         self._ledger.add(source, record)
+        self._vitals.add(source, record)
         if source.attempt > self._attempt:
             self._attempt, self._ranks = source.attempt, {}
         if source.attempt == self._attempt and isinstance(record, StepRecord):

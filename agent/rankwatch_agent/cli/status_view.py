@@ -10,6 +10,7 @@ from rich.text import Text
 from rankwatch.schema.findings import printable
 from rankwatch_agent.analysis.goodput import LABELS, Goodput
 from rankwatch_agent.analysis.status import RankStatus, State, Status
+from rankwatch_agent.analysis.vitals import describe
 from rankwatch_agent.cli.summary import SEVERITY_STYLES
 from rankwatch_agent.detect.wording import format_ranks
 
@@ -37,6 +38,8 @@ def render(status: Status) -> Group:
     parts: list[RenderableType] = [Text(title, "bold")]
     if status.goodput:
         parts.append(Text(_goodput_line(status.goodput)))
+    if status.vitals:
+        parts += [Text(f"{label}: {printable(text)}") for label, text in describe(status.vitals)]
     if status.ranks:
         parts += [Text(), _table(_chosen(status))]
     if len(status.ranks) > _MAX_RANKS:

@@ -4,10 +4,12 @@ import math
 from collections import defaultdict, deque
 
 from rankwatch.export.variables import metrics_period_s
-from rankwatch.schema import steps
+from rankwatch.schema import steps, vitals
 from rankwatch.schema.catalogue import Metric
+from rankwatch.schema.integrity import StepFlops
 from rankwatch.schema.records import NOT_BY_STEP, STEPS_SEEN, Attribute, Coverage, RankExit, Reading, Record
-from rankwatch.schema.steps import StepRecord
+from rankwatch.schema.steps import UNATTRIBUTED, StepRecord
+from rankwatch.schema.vitals import Capacity, FlopEstimate
 
 _MAX_SERIES = 512
 _MAX_HELD_SAMPLES = 64
@@ -19,7 +21,9 @@ class StepMetrics:
         self._non_finite_steps = self._skipped_steps = 0
         self._finished = False
         self._new_steps = 0
-        self._new_step_s = 0.0
+        self._new_step_s = self._new_flops = 0.0
+        self._estimate = FlopEstimate()
+        self._peak_flops: float | None = None
         self._new_phase_s: dict[str, float] = defaultdict(float)
         self._period_ns = int((metrics_period_s() or 0) * 1e9)
         self._sampled_ns = self._dropped_records = 0
@@ -36,6 +40,10 @@ class StepMetrics:
         elif isinstance(record, Coverage) and (seen := record.checked.get(STEPS_SEEN)):
             for check in record.checked.keys() - {STEPS_SEEN, *NOT_BY_STEP}:
                 self._set(steps.COVERAGE, min(record.checked[check] / seen, 1.0), check=check)
+        elif isinstance(record, StepFlops):
+            self._estimate.add(record)
+        elif isinstance(record, Capacity):
+            self._peak_flops = record.peak_flops
         elif isinstance(record, RankExit):
             self._finished = True
 
@@ -44,6 +52,20 @@ class StepMetrics:
         self._new_step_s += (record.end_ns - record.start_ns) / 1e9
         for phase, seconds in record.seconds.items():
             self._new_phase_s[phase] += seconds
+        if unattributed_s := record.unattributed_s:
+            self._new_phase_s[UNATTRIBUTED] += unattributed_s
+        flops = self._estimate.of(record)
+        self._new_flops += flops or 0.0
+        for counter, more in (
+            (vitals.SAMPLES, record.samples),
+            (vitals.TOKENS, record.tokens),
+            (vitals.FLOPS, flops),
+        ):
+            if more:
+                self._values[counter.name, ()] = self._values.get((counter.name, ()), 0.0) + more
+        if record.host_bytes or record.device_bytes:
+            self._set(vitals.MEMORY, record.host_bytes, place="host")
+            self._set(vitals.MEMORY, record.device_bytes, place="device")
         self._skipped_steps += record.skipped
         non_finite = record.non_finite_local_gradient or not math.isfinite(record.loss or 0)
         self._non_finite_steps += bool(non_finite and not record.skipped)
@@ -78,7 +100,9 @@ class StepMetrics:
             self._set(steps.STEP_DURATION, self._new_step_s / self._new_steps)
             for phase, seconds in self._new_phase_s.items():
                 self._set(steps.PHASE_DURATION, seconds / self._new_steps, phase=phase)
-            self._new_steps, self._new_step_s = 0, 0.0
+            if self._peak_flops and self._new_flops and self._new_step_s:
+                self._set(vitals.UTILIZATION, self._new_flops / self._new_step_s / self._peak_flops)
+            self._new_steps, self._new_step_s, self._new_flops = 0, 0.0, 0.0
             # A phase that does not come again reads zero, and not its last mean.
             self._new_phase_s = defaultdict(float, dict.fromkeys(self._new_phase_s, 0.0))
         self._set(steps.NON_FINITE_STEPS, self._non_finite_steps)

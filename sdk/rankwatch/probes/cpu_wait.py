@@ -32,7 +32,8 @@ class CpuWait(Probe):
         before_ns, self._total_ns = self._total_ns, self._read_ns()
         step.add_seconds(CPU_WAIT, (self._total_ns - before_ns) / 1e9)
         self._awaits_forward = self._total_ns - before_ns > _CROWDED_NS
-        if self._awaits_forward and not self._has_joined:
+        # That part serves only to compare ranks.
+        if self._awaits_forward and not self._has_joined and self.recorder.rank.placement.world_size != 1:
             self._has_joined = True
             self.recorder.add_probe("framework", self)
 

@@ -11,13 +11,12 @@ from rankwatch.schema.records import Record
 BATCHES_FOLDER = "batches"
 
 
-class NonFiniteOrigin(Record):
+class NonFiniteOrigin(msgspec.Struct, omit_defaults=True):
     """Where a rank's step first held a NaN or an infinity. None: it is not known."""
 
-    step: int
     # Counts the step's backward passes from 0.
     micro_batch: int
-    # batch: in what the model was given. loss: in forward, past the last module that has weights.
+    # batch: in what the model or the loss was given. loss: past the last module that has weights.
     arose_in: Literal["batch", "forward", "loss", "backward"]
     # One of the model's repeated blocks, and the innermost module that is known to hold the origin.
     block: str | None = None
@@ -40,15 +39,6 @@ class MicroBatch(msgspec.Struct, omit_defaults=True):
     # What the loader's sampler gave, where that is whole numbers.
     indices: list[int] = []
     loss: float | None = None
-
-
-class StepSamples(Record):
-    """What a step trained on. A rank sends it only where its loss or gradient stands out."""
-
-    step: int
-    micro_batches: list[MicroBatch]
-    # In the run folder: where the rank saves the batch if the step gets a finding.
-    file: str | None = None
 
 
 class Place(msgspec.Struct, array_like=True):

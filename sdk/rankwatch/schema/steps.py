@@ -3,6 +3,7 @@
 import hashlib
 
 from rankwatch.schema.catalogue import Metric
+from rankwatch.schema.causes import MicroBatch, NonFiniteOrigin
 from rankwatch.schema.checkpoints import LOAD, SAVE
 from rankwatch.schema.liveness import COMPILE, EVALUATION
 from rankwatch.schema.records import Record
@@ -70,6 +71,11 @@ class StepRecord(Record):
     # At the end of some steps: the resident memory, and the tensors on the device.
     host_bytes: int | None = None
     device_bytes: int | None = None
+    # Only where the step's loss or gradient stands out: what it trained on, and the file in the run folder
+    # that holds the batch.
+    micro_batches: list[MicroBatch] | None = None
+    batch_file: str | None = None
+    non_finite_origin: NonFiniteOrigin | None = None
 
     @property
     def duration_s(self) -> float:

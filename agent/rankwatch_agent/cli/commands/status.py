@@ -60,6 +60,7 @@ def command(
             "attempt": status.attempt,
             "training": status.training,
             "gaps": status.gaps,
+            "vitals": msgspec.to_builtins(status.vitals),
         }
         print_json({**head, "ranks": ranks, "goodput": goodput, "findings": findings})
     else:

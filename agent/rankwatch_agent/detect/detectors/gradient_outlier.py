@@ -14,6 +14,7 @@ from rankwatch_agent.detect.by_step import ByStep
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
 from rankwatch_agent.detect.peers import by_stage
+from rankwatch_agent.detect.samples import samples_of
 
 FACTOR = 30.0
 # Late in training, a batch with one hard example can be far above the median without being unusual.
@@ -45,8 +46,12 @@ class GradientOutlier(Detector):
         self._checked = _Series("its gradient", least_history=4)
         self._every_step = _Series("the gradient of its first layers", least_history=8)
         self._reported_at: dict[int | None, int] = {}
+        # Those that tell of their samples, until their step is judged.
+        self._records: dict[tuple[int, int | None], StepRecord] = {}
 
     def observe(self, source: Source, record: StepRecord | LocalGradientNorm) -> tuple[()]:
+        if isinstance(record, StepRecord) and record.micro_batches:
+            self._records[record.step, source.rank] = record
         if isinstance(record, LocalGradientNorm):
             self._checked.steps.add(record.step, source.rank, _Norm(record.norm, record.largest))
         elif self.job.world_size > 1 and record.local_gradient_norm is not None and not record.skipped:
@@ -59,6 +64,7 @@ class GradientOutlier(Detector):
                 norms = {rank: norm for rank, norm in norms.items() if 0 < norm.value < math.inf}
                 for stage in by_stage(self.job, norms):
                     yield from self._judge(series, due, {rank: norms[rank] for rank in stage})
+        self._records = {key: record for key, record in self._records.items() if key[0] > step}
 
     def _judge(self, series: _Series, step: int, norms: dict[int | None, _Norm]) -> Iterator[Finding]:
         # The lower median is never the outlier's own, even between two ranks.
@@ -81,9 +87,12 @@ class GradientOutlier(Detector):
     def _finding(self, series: _Series, step: int, rank: int | None, norm: _Norm, peers: float) -> Finding:
         own = statistics.median(series.history[rank])
         where = f", most of all in {norm.largest_tensor}" if norm.largest_tensor else ""
+        record = self._records.get((step, rank))
+        samples = samples_of({rank: record} if record else {})
+        advice = samples.sentence or " Look at that rank's batch for this step."
         what = (
             f"before the reduction {series.wording} is {norm.value / peers:.3g} times its peers' and "
-            f"{norm.value / own:.3g} times its usual{where}. Look at that rank's batch for this step."
+            f"{norm.value / own:.3g} times its usual{where}.{advice}"
         )
-        evidence = {"norm": norm.value, "peers": peers, "usual": own}
+        evidence = {"norm": norm.value, "peers": peers, "usual": own, **samples.evidence}
         return self.finding("gradient_outlier", "warning", [rank], step, what, evidence, norm.largest_tensor)

@@ -13,6 +13,7 @@ from rankwatch_agent.detect.job import Job
 from rankwatch_agent.detect.liveness.failure import Failure
 from rankwatch_agent.detect.liveness.hang import Hang
 from rankwatch_agent.detect.liveness.rank_states import RankStates
+from rankwatch_agent.detect.memory_trend import MemoryTrends
 
 # A verdict looks at every rank, so it is not given on every tick.
 _PERIOD_S = 0.25
@@ -29,12 +30,14 @@ class Liveness(Detector):
         self._states = RankStates(job)
         self._hang = Hang(self._states)
         self._failure = Failure(self._states)
+        self._memory = MemoryTrends()
         self._now_s = 0.0
 
     def observe(self, source: Source, record: Any) -> tuple[()]:
         self._states.observe(source, record)
         if isinstance(record, StepRecord):
             self._hang.note_step(source.rank, record.step)
+            self._memory.add(source.rank, record)
         return ()
 
     def tick(self, now_s: float) -> Iterator[Finding]:
@@ -42,8 +45,19 @@ class Liveness(Detector):
             return
         self._now_s = now_s
         self._states.tick(now_s)
-        yield from filter(None, (self._failure.judge(now_s, self._hang.is_open), self._hang.judge(now_s)))
+        yield from filter(None, (self._judge_failure(now_s), self._hang.judge(now_s)))
 
     def finish(self) -> Iterator[Finding]:
         self._states.tick(self._now_s)
-        yield from filter(None, [self._failure.judge(math.inf, self._hang.is_open)])
+        yield from filter(None, [self._judge_failure(math.inf)])
+
+    def _judge_failure(self, now_s: float) -> Finding | None:
+        found = self._failure.judge(now_s, self._hang.is_open)
+        if (
+            found
+            and found.evidence.get("out_of_memory")
+            and (verdict := self._memory.verdict(next(iter(found.ranks), None)))
+        ):
+            found.evidence["memory_was_growing"], sentence = verdict
+            found.message += f" {sentence}"
+        return found

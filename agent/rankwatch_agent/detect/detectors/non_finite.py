@@ -2,10 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
+from rankwatch.schema.causes import NonFiniteOrigin
 from rankwatch.schema.findings import Finding, Severity
 from rankwatch.schema.integrity import LOCAL_GRADIENT
 from rankwatch.schema.monitors import (
@@ -32,6 +35,8 @@ from rankwatch.schema.tensors import (
 )
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job, known
+from rankwatch_agent.detect.origin_wording import account
+from rankwatch_agent.detect.samples import samples_of
 
 _LOSS = "loss"
 
@@ -41,7 +46,7 @@ _SITES = {
     WEIGHT_BEFORE: ("the weight {} is not finite", "Resume from a checkpoint saved before this step."),
     WEIGHT_SAVED: ("the weight {} is not finite at a save", "Resume from the checkpoint before it."),
     MODULE_OUTPUT: ("{} is not finite", "Look at that module's arithmetic and its weights."),
-    _LOSS: ("the loss is not finite", "Look at that rank's batch for this step."),
+    _LOSS: ("the loss is not finite", "Look at the model's arithmetic, the loss function and the batch."),
     LOCAL_GRADIENT: (
         "the gradient of {} is not finite before any reduction, though the loss is",
         "It arose in backward: look for a root, logarithm or division at zero, or an overflow.",
@@ -87,6 +92,8 @@ class _Sightings:
     sites: dict[str, dict[int | None, str | None]] = field(default_factory=lambda: defaultdict(dict))
     # Rank -> scope -> the activations that hold NaN, in the order in which they arose.
     activations: dict[int | None, dict[str, list[str]]] = field(default_factory=lambda: defaultdict(dict))
+    # Those that tell of an origin or of samples.
+    records: dict[int | None, StepRecord] = field(default_factory=dict)
     skipped: bool = False
 
 
@@ -112,6 +119,8 @@ class NonFinite(Detector):
             self._pending[record.step].sites[LOCAL_GRADIENT].setdefault(
                 source.rank, record.non_finite_local_gradient
             )
+        if record.non_finite_origin or record.micro_batches:
+            self._pending[record.step].records[source.rank] = record
         if record.skipped:
             self._pending[record.step].skipped = True
         return ()
@@ -179,9 +188,43 @@ class NonFinite(Detector):
             tensor, produced = origin
             evidence |= {"module": tensor, "produced_there": produced}
             what, advice = _WORDING[site, produced][0].format(tensor), _WORDING[site, produced][1]
+        elif traced := _traced(site, tensors, sightings):
+            record, found = traced
+            what, advice = account(found, True if record.checked else None)
+            evidence |= {
+                key: value for key, value in msgspec.structs.asdict(found).items() if value is not None
+            }
+            tensor = evidence.pop("tensor", None) or found.module or found.block or tensor
+            if site == _LOSS:
+                ranks = _first_to_have_it(ranks, found, sightings)
+        if site in (MODULE_OUTPUT, _LOSS, LOCAL_GRADIENT, GRADIENT):
+            samples = samples_of(
+                {rank: record for rank, record in sightings.records.items() if rank is None or rank in ranks}
+            )
+            advice, evidence = advice + samples.sentence, evidence | samples.evidence
         if severity == "warning":
             advice += " The watched gradients stayed finite."
         return self.finding("non_finite", severity, ranks, step, f"{what}. {advice}", evidence, tensor)
+
+
+def _traced(
+    site: str, ranks: Iterable[int | None], sightings: _Sightings
+) -> tuple[StepRecord, NonFiniteOrigin] | None:
+    """The earliest origin that one of these ranks has found."""
+    found = [
+        (record, record.non_finite_origin)
+        for rank in (ranks if site in (_LOSS, LOCAL_GRADIENT, GRADIENT) else ())
+        if (record := sightings.records.get(rank)) and record.non_finite_origin
+    ]
+    # A rank's gradients may hold a peer's NaN, and so do its activations under tensor parallelism.
+    return min(found, key=lambda each: (each[1].micro_batch, each[1].arose_in != "batch"), default=None)
+
+
+def _first_to_have_it(ranks: list[int], first: NonFiniteOrigin, sightings: _Sightings) -> list[int]:
+    """A rank with a NaN in its batch is the only suspect."""
+    origins = {rank: record.non_finite_origin for rank, record in sightings.records.items()}
+    guilty = [rank for rank in ranks if (origin := origins.get(rank)) and origin.arose_in == "batch"]
+    return guilty if first.arose_in == "batch" else ranks
 
 
 def _origin(activations: dict[str, list[str]], going_in: str, coming_out: str) -> tuple[str, bool] | None:

@@ -15,6 +15,7 @@ from rankwatch.schema.steps import StepRecord
 from rankwatch_agent.detect.by_step import ByStep
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job, known
+from rankwatch_agent.detect.samples import Samples, samples_of
 
 WINDOW = 128
 LEAST_HISTORY = 32
@@ -58,6 +59,7 @@ class _Excursion:
     # The ranks that account for it, if only a few do.
     ranks: list[int]
     values: list[float]
+    samples: Samples | None = None
 
 
 class _Series:
@@ -185,6 +187,8 @@ class Spike(Detector):
             ):
                 if 0 < sum(values.values()) < math.inf and (excursion := series.add(due, values)):
                     yield from self._judge(series, excursion, came_back=len(excursion.values) < LASTING)
+                if (begun := series.excursion) and begun.samples is None:
+                    begun.samples = samples_of({rank: records[rank] for rank in begun.ranks} or records)
 
     def finish(self) -> Iterator[Finding]:
         for series in (self._loss, self._norm):
@@ -195,10 +199,12 @@ class Spike(Detector):
         quantity, peak, length = series.quantity, max(excursion.values), len(excursion.values)
         if series is self._norm and series.is_habit(excursion):
             return
+        samples = excursion.samples or samples_of({})
         if came_back:
             is_grave = length >= _SUSTAINED or peak >= quantity.grave_ratio * excursion.usual
             is_grave |= series is self._loss and _has_doubled(excursion.usual, peak)
-            outcome = f"came back after {length} reading{'s' * (length > 1)}. Look at that step's data."
+            outcome = f"came back after {length} reading{'s' * (length > 1)}."
+            outcome += samples.sentence or " Look at that step's data."
         elif is_grave := peak >= _ABOVE_START * series.highest_at_start:
             outcome = "has not come back. Check the learning rate, and resume from before that step."
         else:
@@ -224,5 +230,6 @@ class Spike(Detector):
                 "peak": peak,
                 "readings": length,
                 "came_back": came_back,
+                **samples.evidence,
             },
         )

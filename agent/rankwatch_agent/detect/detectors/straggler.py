@@ -1,21 +1,25 @@
 """Ranks that keep their peers waiting.
 
-Whole steps take equally long on all ranks, so what is compared is the time before the collective.
+Whole steps take equally long on all ranks, so what is compared is the time before the collective, the time
+after it, and where that cannot tell, how long each rank stands in collectives.
 """
 
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator
-from statistics import median, median_low
+from statistics import median, median_high, median_low
 from typing import NamedTuple
 
+from rankwatch.schema.causes import StackSamples
 from rankwatch.schema.checkpoints import LOAD, SAVE
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.liveness import COMPILE, CPU_WAIT, GC, INPUT_CPU_WAIT
 from rankwatch.schema.records import Source
-from rankwatch.schema.steps import DATA, FORWARD, StepRecord
+from rankwatch.schema.steps import BACKWARD, DATA, FORWARD, OPTIMIZER, UNATTRIBUTED, StepRecord
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
+from rankwatch_agent.detect.pace import PARTS, spelt, straggler_reports
+from rankwatch_agent.detect.waits import Awaited, Waits
 
 RATIO = 1.2
 WINDOW, LATE_STEPS = 20, 15
@@ -38,6 +42,16 @@ _CAUSES = {
         "Compare its batches with its peers', and test its node with `rankwatch preflight`.",
         "Even out the work in the ranks' batches, for example by sequence length.",
     ),
+    OPTIMIZER: (
+        "in the optimizer",
+        "Compare its share of the parameters with its peers', and test its node with `rankwatch preflight`.",
+        "Look for work that the optimizer does on some steps only.",
+    ),
+    UNATTRIBUTED: (
+        "in code between the backward pass and the update",
+        "Look for work that only this rank does there.",
+        "Look for work that the ranks do there in turn.",
+    ),
     GC: (
         "in garbage collection",
         "Call gc.freeze() after set-up, or gc.disable() and collect on the same steps on all ranks.",
@@ -56,6 +70,10 @@ class _Times(NamedTuple):
     input_wait_s: float
     # When the forward pass began, by the clock of the rank's host.
     forward_at_s: float
+    # Past the reduction. Peers wait for these in their next passes.
+    optimizer_s: float = 0.0
+    unattributed_s: float = 0.0
+    passes_s: float = 0.0
 
 
 class _Lag(NamedTuple):
@@ -67,7 +85,7 @@ class _Lag(NamedTuple):
 
 
 class Straggler(Detector):
-    wants = (StepRecord,)
+    wants = (StepRecord, StackSamples)
     compares_ranks = True
 
     def __init__(self, job: Job) -> None:
@@ -76,13 +94,21 @@ class Straggler(Detector):
         self._window: deque[dict[int, _Lag]] = deque(maxlen=WINDOW)
         # A rank, or None for a rotating straggler -> the last step on which it was one.
         self._known: dict[int | None, int] = {}
+        self._waits = Waits()
 
-    def observe(self, source: Source, record: StepRecord) -> tuple[()]:
+    def observe(self, source: Source, record: StepRecord | StackSamples) -> tuple[()]:
         if source.rank is None or self.job.world_size == 1:
             return ()
         info = self.job.ranks.get(source.rank)
         stage = info.mesh.get("pipeline") if info else None
-        times = _stage_times(record) if stage and stage.size > 1 else _times(record)
+        is_staged = stage and stage.size > 1
+        if isinstance(record, StackSamples):
+            # Stages wait for each other by design.
+            if not is_staged:
+                self._waits.add_profile(source.rank, record)
+            return ()
+        self._waits.add_step(source.rank, record)
+        times = _stage_times(record) if is_staged else _times(record)
         if times and not any(part in record.seconds for part in (COMPILE, SAVE, LOAD)):
             first_tensor = self.job.tensor(source.rank, 0)
             role = (stage, first_tensor and first_tensor.name, record.loss is None)
@@ -96,6 +122,29 @@ class Straggler(Detector):
                 self._window.append({rank: lag for peers in groups for rank, lag in _lags(peers, self.job)})
                 if sum(map(bool, self._window)) >= LATE_STEPS:
                     yield from self._judge(due)
+        awaited = self._waits.awaited(self.job.world_size)
+        if new := [each for each in awaited if each.seconds >= _NOISE_S and self._is_new(each.rank, step)]:
+            yield self._awaited_finding(step, new)
+
+    def _awaited_finding(self, step: int, awaited: list[Awaited]) -> Finding:
+        worst = max(awaited, key=lambda each: each.seconds)
+        evidence = {
+            "pattern": "steady",
+            "cause": _COMPUTE,
+            "late_steps": worst.steps,
+            "extra_seconds": worst.seconds,
+            "peer_seconds": worst.step_seconds - worst.seconds,
+        }
+        what = (
+            f"kept the others waiting: they stand {worst.seconds * 1e3:,.0f} ms a step longer in collectives"
+        )
+        if worst.line:
+            frame, phase = worst.line
+            evidence |= {"line": str(frame), "phase": phase or UNATTRIBUTED}
+            what += f", while it is in {spelt(frame)}, {PARTS.get(phase, PARTS[UNATTRIBUTED])}"
+        straggler_reports[self.job] = step
+        ranks = sorted(each.rank for each in awaited)
+        return self.finding("straggler", "warning", ranks, step, f"{what}. {_CAUSES[_COMPUTE][1]}", evidence)
 
     def _judge(self, step: int) -> Iterator[Finding]:
         late_steps = Counter(rank for lags in self._window for rank in lags)
@@ -142,6 +191,7 @@ class Straggler(Detector):
             "extra_seconds": lag_s,
             "peer_seconds": peers_s,
         }
+        straggler_reports[self.job] = step
         return self.finding("straggler", "warning", ranks, step, what, evidence)
 
 
@@ -161,6 +211,9 @@ def _times(record: StepRecord) -> _Times | None:
                 cpu_wait_s=wait_s,
                 input_wait_s=min(seconds(INPUT_CPU_WAIT, wait_s) + max(later_input_s, 0.0), wait_s),
                 forward_at_s=record.start_ns / 1e9 + input_s,
+                optimizer_s=seconds(OPTIMIZER, 0.0),
+                unattributed_s=record.unattributed_s,
+                passes_s=seconds(FORWARD, 0.0) + seconds(BACKWARD, 0.0),
             )
     return None
 
@@ -175,9 +228,27 @@ def _stage_times(record: StepRecord) -> _Times | None:
     )
 
 
-def _lags(peers: dict[int, _Times], job: Job) -> Iterator[tuple[int, _Lag]]:
+def _lags(peers: dict[int, _Times], job: Job) -> list[tuple[int, _Lag]]:
     typical = _Times(*map(median_low, zip(*peers.values(), strict=True)))
     least_s = max(_NOISE_S, (RATIO - 1) * typical.total_s)
+    # A sharded optimizer, or a reduction by hand, waits for a rank that was late before it.
+    return list(_early_lags(peers, typical, least_s, job)) or list(_late_lags(peers, typical))
+
+
+def _late_lags(peers: dict[int, _Times], typical: _Times) -> Iterator[tuple[int, _Lag]]:
+    longest_passes_s = median_high(times.passes_s for times in peers.values())
+    for rank, times in peers.items():
+        # Its own time between the phases is work, and no wait, if it waits that much less in its passes.
+        between_s = min(times.unattributed_s - typical.unattributed_s, longest_passes_s - times.passes_s)
+        lag_s, cause = max((times.optimizer_s - typical.optimizer_s, OPTIMIZER), (between_s, UNATTRIBUTED))
+        own_s = times.total_s + typical.optimizer_s
+        if (sure_s := lag_s - times.cpu_wait_s - typical.cpu_wait_s) >= max(_NOISE_S, (RATIO - 1) * own_s):
+            yield rank, _Lag(lag_s, sure_s, own_s, cause)
+
+
+def _early_lags(
+    peers: dict[int, _Times], typical: _Times, least_s: float, job: Job
+) -> Iterator[tuple[int, _Lag]]:
     behind_s: dict[int, float] | None = None
     for rank, times in peers.items():
         input_s, total_s = times.input_s - typical.input_s, times.total_s - typical.total_s

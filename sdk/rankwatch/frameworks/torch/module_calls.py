@@ -148,7 +148,7 @@ class ModuleCalls:
         seen = ref is not None and ref() is module and torch._C._functorch.peek_interpreter_stack() is None
         call = Call(name, module, args, kwargs, recomputing) if seen else None
         self._tell(call, False, "entering")
-        if compiled := _is_compiled(module):
+        if compiled := is_compiled(module):
             self._pause()
             self._recorder.coverage.skip(
                 f"the modules inside {name or type(innermost(module)).__name__}", _COMPILED
@@ -205,7 +205,7 @@ def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, n
             yield from _walk(child, path if child is inner else f"{path}{name}.", seen)
 
 
-def _is_compiled(module: nn.Module) -> bool:
+def is_compiled(module: nn.Module) -> bool:
     forward = module.forward
     return (
         "_orig_mod" in module._modules

@@ -3,6 +3,7 @@
 They are the ones nearest the input, which backward reaches last and so carries every fault to.
 """
 
+import functools
 import math
 import time
 from collections import deque
@@ -13,6 +14,7 @@ import torch
 from rankwatch.frameworks.torch.device_clock import device_clock
 from rankwatch.frameworks.torch.gradient_hooks import register_first
 from rankwatch.frameworks.torch.layout import Fragment
+from rankwatch.frameworks.torch.replicas import in_process_group
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.safety import guard
 from rankwatch.safety.guard import guarded
@@ -28,6 +30,12 @@ _SMALL_ELEMENTS = 16_384
 _MAX_READINGS = 512
 
 
+@functools.cache
+def latest_local_gradients(_recorder: Recorder) -> deque[tuple[str, Measurement]]:
+    """Those of the step under way, by the weight's name."""
+    return deque(maxlen=_MAX_READINGS)
+
+
 class LocalGradients(Probe):
     name = "local gradient"
 
@@ -35,7 +43,7 @@ class LocalGradients(Probe):
         super().__init__(recorder)
         torch_source(recorder).on_refresh.append(guarded(self.part)(self._choose))
         self._handles: list[Any] = []
-        self._read: deque[tuple[str, Measurement]] = deque(maxlen=_MAX_READINGS)
+        self._read = latest_local_gradients(recorder)
         self._ready_ns = 0
         self._clock = device_clock(recorder)
 
@@ -44,12 +52,13 @@ class LocalGradients(Probe):
             handle.remove()
         trained = torch_source(self.recorder).accumulators()
         small = [each for each in trained if each.elements <= _SMALL_ELEMENTS]
-        self._handles = [
-            register_first(each.leaf, self._hook(each.name, each.fragment))
-            for each in small[:_TENSORS] or trained[:1]
-        ]
+        chosen = small[:_TENSORS] or trained[:1]
+        self._handles = [register_first(each.leaf, self._hook(each.name, each.fragment)) for each in chosen]
+        # An embedding's gradient comes later still, and that time is the rank's own too.
+        if trained and trained[0] is not chosen[0] and in_process_group():
+            self._handles.append(register_first(trained[0].leaf, self._hook(None, None)))
 
-    def _hook(self, name: str, fragment: Fragment | None) -> Any:
+    def _hook(self, name: str | None, fragment: Fragment | None) -> Any:
         part, recorder = self.part, self.recorder
 
         # One function with the guard written out: backward has just emptied the caches.
@@ -62,6 +71,8 @@ class LocalGradients(Probe):
                 self._ready_ns = time.time_ns()
                 if self._clock.device is not None:
                     self._clock.note_local_gradient()
+                if name is None:
+                    return
                 gradient = fragment.of(whole) if fragment else getattr(whole, "_local_tensor", whole)
                 if gradient.numel() > _SMALL_ELEMENTS and gradient.layout is torch.strided:
                     gradient = gradient[: max(_SMALL_ELEMENTS * len(gradient) // gradient.numel(), 1)]

@@ -3,6 +3,8 @@
 from rankwatch.frameworks.torch.probes.adam_bound import AdamBound
 from rankwatch.frameworks.torch.probes.all_local_gradients import AllLocalGradients
 from rankwatch.frameworks.torch.probes.canary import Canary
+from rankwatch.frameworks.torch.probes.causes.micro_batches import MicroBatches
+from rankwatch.frameworks.torch.probes.device_memory import DeviceMemory
 from rankwatch.frameworks.torch.probes.distributed_saves import DistributedCheckpoints
 from rankwatch.frameworks.torch.probes.final_weights import FinalWeights
 from rankwatch.frameworks.torch.probes.gpu import Gpu
@@ -25,6 +27,8 @@ PROBES = (
     Canary,
     LiveSettings,
     LocalGradients,
+    MicroBatches,
+    DeviceMemory,
     RepeatedWork,
     OperatorReplay,
     DistributedCheckpoints,

@@ -17,7 +17,7 @@ def saved_bytes(
     with unobserved():
         seen = {_storage(weight)[0] for weight in weights}
         found: list[tuple[int, int | None]] = []
-        for node in sorted(_nodes(roots), key=lambda node: node._sequence_nr()):
+        for node in sorted(nodes_of(roots), key=lambda node: node._sequence_nr()):
             for saved in _saved_in(node):
                 tensor = saved.data
                 if saved.unpack_hook is not None:
@@ -42,7 +42,7 @@ def _storage(tensor: torch.Tensor) -> tuple[int, int]:
         return 0, 0
 
 
-def _nodes(roots: Iterable[torch.Tensor]) -> set[Any]:
+def nodes_of(roots: Iterable[torch.Tensor]) -> set[Any]:
     pending = [root.grad_fn for root in roots]
     nodes = set()
     while pending:

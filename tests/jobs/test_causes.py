@@ -1,0 +1,238 @@
+"""Real jobs at the default settings, whose one console line leads from the alarm to the cause."""
+
+import json
+
+import pytest
+from safetensors.numpy import load_file
+
+from rankwatch.schema.integrity import StepFlops
+from rankwatch.schema.steps import StepRecord
+from rig import cli, run_job
+
+NAN = """
+    from rig.small_gpt import *
+    from rig.training import *
+
+    def train(gain, prepare=lambda model: model, **options):
+        torch.manual_seed(0)
+        model = Gpt(**options)
+        mlp = model.h[1].mlp
+        called = prepare(model)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(22):
+            for micro_batch in range(3):
+                mlp.gain.fill_(gain if (step, micro_batch, RANK) == (20, 1, WORLD_SIZE - 1) else 1)
+                called(*text()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+
+
+def nans_of(job):
+    found = sorted(job.alarms(), key=lambda finding: finding.training)
+    print(*(each.message for each in found), sep="\n")
+    assert {(each.kind, each.step) for each in found} == {("non_finite", 20)}
+    assert all(each.evidence["micro_batch"] == 1 and "Look at that rank's" not in each.message for each in found)
+    return found
+
+
+def place(finding):
+    return finding.evidence["arose_in"], finding.evidence.get("block"), finding.evidence.get("module")
+
+
+def test_a_nan_is_traced_to_its_module_in_both_passes_also_under_checkpointing(tmp_path):
+    trainings = "for checkpoints in (False, True): train(-1, checkpoints=checkpoints); train(0, checkpoints=checkpoints)"
+    found = nans_of(run_job(tmp_path, f"{NAN}\n    {trainings}"))
+
+    assert list(map(place, found)) == [("forward", "h.1", "h.1.mlp"), ("backward", "h.1", "h.1.mlp")] * 2
+    assert "in h.1.mlp of block h.1 (after h.1.mlp.c_fc and before h.1.mlp.c_proj)" in found[0].message
+    assert "its inputs and weights were finite" in found[0].message
+    assert found[0].evidence["samples"] == [{"rank": 0, "micro_batch": 1, "position": 61}]
+    assert found[1].evidence["samples"] == found[0].evidence["samples"]
+
+
+def test_a_nan_is_traced_on_its_own_rank(tmp_path):
+    script = f"{NAN}\n    dist.init_process_group('gloo'); train(0, nn.parallel.DistributedDataParallel); finish()"
+    (found,) = nans_of(run_job(tmp_path, script, ranks=2))
+
+    assert (found.ranks, place(found)) == ([1], ("backward", "h.1", "h.1.mlp"))
+
+
+def test_compiled_blocks_are_named_and_a_model_compiled_whole_says_its_limit(tmp_path):
+    script = f"""{NAN}
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def by_block(model):
+        model.h = nn.ModuleList(torch.compile(block, backend=backend) for block in model.h)
+        return model
+
+    def in_place(model):
+        for block in model.h:
+            block.compile(backend=backend)
+        return model
+
+    whole = lambda model: torch.compile(model, backend=backend)
+    for gain, prepare in ((-1, by_block), (-1, in_place), (-1, whole), (0, whole)):
+        train(gain, prepare, layers=2)
+    finish(graphs=len(graphs))
+    """
+    job = run_job(tmp_path, script)
+    by_block, in_place, forward, backward = nans_of(job)
+
+    assert place(by_block) == place(in_place) == ("forward", "h.1", None)
+    assert place(forward) == ("forward", None, None) and "compiled whole" in forward.message
+    assert place(backward) == ("backward", "h.1", "h.1.mlp") and "compiled whole" in backward.message
+    assert job.result() == {"graphs": 2}
+
+
+SAMPLES = """
+    from rig.training import *
+
+    def train(spoil, workers, copies):
+        model, _, optimizer = set_up()
+        inputs = torch.randn(480, 8)
+        targets = torch.randn(480, 1)
+        order = torch.randperm(480).tolist()
+        spoil(inputs, targets, order[405])
+        print(json.dumps(order[404:408]))
+        rows = torch.utils.data.TensorDataset(inputs, targets)
+        batches = iter(torch.utils.data.DataLoader(rows, 4, sampler=order, num_workers=workers))
+        ahead = next(batches)
+        for _ in range(59):
+            for _ in range(2):
+                # As Accelerate does on a GPU: one batch ahead, and the model is given a copy.
+                (x, y), ahead = [each.clone() if copies else each for each in ahead], next(batches)
+                nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    train(lambda inputs, targets, at: targets[at].fill_(3000), workers=2, copies=True)
+    train(lambda inputs, targets, at: inputs[at].fill_(torch.nan), workers=0, copies=False)
+"""
+
+
+def test_the_samples_behind_a_spike_and_a_nan_are_named_and_kept(tmp_path):
+    job = run_job(tmp_path, SAMPLES, env={"RANKWATCH_KEEP_BATCHES": "1"})
+    spike, nan = found = sorted(job.alarms(), key=lambda finding: finding.training)
+
+    assert [(each.kind, each.step) for each in found] == [("spike", 50), ("non_finite", 50)]
+    for finding, indices in zip(found, map(json.loads, job.stdout().splitlines()), strict=True):
+        print(finding.message)
+        assert finding.evidence["samples"] == [{"rank": 0, "micro_batch": 1, "position": 101, "indices": indices}]
+        assert ", ".join(map(str, indices)) in finding.message
+    assert "because batch.0 of micro-batch 1 is not" in nan.message
+    assert load_file(job.run.path / spike.evidence["batch_files"][0])["1.batch.1"][1] == 3000
+
+
+NANO_GPT = """
+    import resource, time
+    import rankwatch
+    from torch.utils.flop_counter import FlopCounterMode
+    from rig.small_gpt import *
+    from rig.training import *
+
+    def get_batch(step):
+        time.sleep(0.03 * (step >= 120))
+        return text()
+
+    model = Gpt(layers=2)
+    with FlopCounterMode(display=False) as counter, nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        model(*text()).backward()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    optimizer.zero_grad()
+    mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (2 << 30), resource.RLIM_INFINITY))
+    batch, leak = text(), []
+    for step in range(200):
+        loss = model(*batch)
+        batch = get_batch(step)
+        loss.backward()
+        leak.append(torch.ones(250_000))
+        rankwatch.log(reward=0.25)
+        optimizer.step()
+        optimizer.zero_grad()
+    finish(flops=counter.get_total_flops())
+"""
+
+
+def test_a_slow_fetch_and_a_leak_are_explained_and_status_shows_the_vital_signs(tmp_path):
+    job = run_job(tmp_path, NANO_GPT, env={"RANKWATCH_PEAK_TFLOPS": "0.001"})
+    leak, slow = sorted(job.alarms(), key=lambda finding: finding.kind)
+
+    print(leak.message, slow.message, cli("status", job.runs).stdout, sep="\n")
+    assert (slow.kind, slow.step) == ("slowdown", pytest.approx(120, abs=4))
+    assert "the extra time is in train.py:9 get_batch, between the timed phases" in slow.message
+    assert leak.evidence["bytes_per_step"] == pytest.approx(1e6, rel=0.2)
+    assert 1000 < leak.evidence["runs_out_near_step"] < 2300
+    assert job.records(StepFlops)[-1].flops == pytest.approx(job.result()["flops"], rel=0.05)
+    assert {(each.samples, each.tokens) for each in job.records(StepRecord)} == {(4, 32)}
+    status = json.loads(cli("status", job.runs, "--json").stdout)
+    signs = status["vitals"]
+    assert signs["tokens_per_second"] == pytest.approx(8 * signs["samples_per_second"])
+    assert signs["utilization"] == pytest.approx(signs["flops_per_second"] / 1e9)
+    assert (signs["logged"], signs["learning_rate"]) == ({"reward": 0.25}, 1e-4)
+    assert signs["unattributed_line"] == "train.py:9 get_batch"
+    assert status["goodput"]["seconds"]["unattributed"] > 80 * 0.03
+
+
+SHARDED = """
+    import time
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+    from rig.small_gpt import *
+    from rig.training import *
+
+    def slow_layer(*_):
+        time.sleep(0.1 * RANK)
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model, mesh = Gpt(layers=2), init_device_mesh("cpu", (2,))
+    called = model
+    optimizer_is_slow = sys.argv[1] == "optimizer"
+    if sys.argv[1] == "fsdp":
+        for module in (*model.h, model):
+            fully_shard(module, mesh=mesh)
+    elif sys.argv[1] == "tensor":
+        for block in model.h:
+            plan = {"c_fc": parallel.ColwiseParallel(), "c_proj": parallel.RowwiseParallel()}
+            parallel.parallelize_module(block.mlp, mesh, plan)
+    else:
+        called = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    if optimizer_is_slow:
+        optimizer.register_step_pre_hook(slow_layer)
+    elif sys.argv[1] == "backward":
+        model.wte.weight.register_hook(slow_layer)
+    else:
+        model.h[1].attn.register_forward_hook(slow_layer)
+    for step in range(36):
+        called(*text()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    finish()
+"""
+
+
+@pytest.mark.parametrize(
+    ("where", "words"),
+    [
+        ("fsdp", "train.py:10 slow_layer, in the forward pass"),
+        ("tensor", "train.py:10 slow_layer, in the forward pass"),
+        ("optimizer", "more than peers in the optimizer"),
+        ("backward", "more than peers in the forward and backward pass"),
+    ],
+)
+def test_a_slow_rank_is_told_from_those_that_wait_for_it(tmp_path, where, words):
+    job = run_job(tmp_path, SHARDED, where, ranks=2)
+    (found,) = [each for each in job.alarms() if each.kind == "straggler"]
+
+    print([each.message for each in job.findings()])
+    assert found.ranks == [1]
+    assert words in found.message

@@ -6,9 +6,11 @@ import pytest
 
 from rankwatch.schema.hardware import DeviceError
 from rankwatch.schema.integrity import LOCAL_GRADIENT
+from rankwatch.schema.liveness import RankPause
 from rankwatch.schema.records import Coverage
 from rankwatch.schema.steps import StepRecord
-from rig import run_job
+from rankwatch_agent.store.run_folder import open_run
+from rig import Job, run_job, wait_until
 from rig.other_frameworks import EVERY_STEP, assert_quiet, measured
 from rig.simulated import summary
 from rig.simulated_cuda import ON_THE_DEVICE
@@ -212,3 +214,47 @@ def test_integers_take_the_kernel_and_the_fallback_is_bounded(tmp_path):
 
     assert (result["total"], result["launches"]) == (600, 2)
     assert result["reasons"][0].startswith("too much to read")
+
+
+STALLS = """
+    import sys, time
+
+    # A frame in Inductor's own file stands for the compilation of a backward graph.
+    inductor = {"time": time}
+    source = "def bw_compiler(): time.sleep(8)"
+    exec(compile(source, torch.__path__[0] + "/_inductor/compile_fx.py", "exec"), inductor)
+
+    def stall(gradient):
+        if step == 3:
+            inductor["bw_compiler"]()
+        if step == 5 and sys.argv[1] == "hook":
+            time.sleep(1000)
+
+    model, called, optimizer = set_up(fused=True)
+    model.stem.weight.register_hook(stall)
+    model.head.register_forward_hook(lambda *_: device.occupy(1000 * (step == 5 and sys.argv[1] == "kernel")))
+    for step in range(0 if sys.argv[1] == "hook" else 4, 10):
+        train_step(called, optimizer, *batch(step)).item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "step", "words"),
+    [
+        ("hook", 5, "in stall (`time.sleep(1000)`)"),
+        ("kernel", 1, "GPU has work left (it is in step 1, forward"),
+    ],
+)
+def test_a_hang_shows_the_autograd_threads_stack_and_the_gpus_place(tmp_path, fault, step, words):
+    """Compiling a backward graph, before that, is no hang."""
+    script = HEAD + textwrap.dedent(STALLS)
+    with Job(tmp_path, script, fault, env={"RANKWATCH_HANG_SECONDS": 2}, **ON_THE_DEVICE) as job:
+        wait_until(lambda: " hang: " in job.stderr or any(job.exit_codes), "the hang")
+        (finding,) = wait_until(open_run(job.runs, wait=False).findings, "the finding", 10)
+
+    assert words in finding.message
+    assert finding.step == step + (fault == "kernel")
+    if fault == "hook":
+        assert any(
+            pause.stack[0].function == "bw_compiler" for pause in job.records(RankPause) if pause.stack
+        )

@@ -18,7 +18,16 @@ import msgspec
 
 from rankwatch.safety.scratch import private_folder
 from rankwatch.schema.checkpoints import LOAD, SAVE
-from rankwatch.schema.liveness import EVALUATION, BriefStep, Collective, Frame, RankEnd
+from rankwatch.schema.liveness import (
+    EVALUATION,
+    JOINING,
+    START_UP,
+    BriefStep,
+    Collective,
+    DevicePlace,
+    Frame,
+    RankEnd,
+)
 from rankwatch.schema.records import RankInfo, Source
 from rankwatch.schema.steps import BACKWARD, COMPILED, DATA, FORWARD, OPTIMIZER
 
@@ -26,7 +35,7 @@ T = TypeVar("T")
 
 # The number is the layout's version.
 SUFFIX = ".page1"
-PHASES = ("", DATA, FORWARD, BACKWARD, OPTIMIZER, EVALUATION, SAVE, LOAD, COMPILED)
+PHASES = ("", DATA, FORWARD, BACKWARD, OPTIMIZER, EVALUATION, SAVE, LOAD, COMPILED, JOINING, START_UP)
 PHASE_CODES = {name: code for code, name in enumerate(PHASES)}
 
 # Indices into `Page.words`. The agent writes WATCHED and ASKED, and the rank all others.
@@ -65,6 +74,7 @@ class Snapshot(msgspec.Struct):
     stack: list[Frame]
     # None: they are advancing.
     collectives: list[Collective] | None
+    device: DevicePlace | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import linecache
 import os
 import re
+import sys
+import traceback
 from collections.abc import Iterable
 
 import msgspec
@@ -11,16 +13,20 @@ from rankwatch.safety.scrub import scrub_text
 from rankwatch.safety.user_text import packable
 from rankwatch.schema.liveness import Frame
 
+# A thread whose innermost frame is in here waits for other ranks.
+WAITING_CODE = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous|utils)\.py$")
+
 _MAX_FRAMES = 80
 _MAX_CHARS = 160
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD = re.compile(r"/lib(64)?/python\d|^<(?!string>|stdin>)")
+_Place = tuple[str, int | None, str]
 _DUMPED_THREAD = re.compile(r"^(Current t|T)hread 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
-def stack_of(frames: Iterable[tuple[str, int | None, str]]) -> list[Frame]:
+def stack_of(frames: Iterable[_Place]) -> list[Frame]:
     """From (file, line, function), innermost first. Our own wrappers are left out."""
     stack = [
         Frame(packable(file[-_MAX_CHARS:]), line or 0, packable(function[:_MAX_CHARS]))
@@ -32,13 +38,34 @@ def stack_of(frames: Iterable[tuple[str, int | None, str]]) -> list[Frame]:
     return stack
 
 
+def live_stack(thread: int) -> list[Frame]:
+    threads: dict[int, list[_Place]] = {
+        ident: [
+            (frame.f_code.co_filename, line, frame.f_code.co_name)
+            for frame, line in traceback.walk_stack(top)
+        ]
+        for ident, top in sys._current_frames().items()
+    }
+    return _with_backward(threads.pop(thread, []), threads.values())
+
+
 def dumped_stacks(dump: str, thread: int | None = None) -> list[list[Frame]]:
     """The stacks of `thread`, or else of the threads that took the signal."""
-    return [
-        stack_of((file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(frames))
-        for current, ident, frames in _DUMPED_THREAD.findall(dump)
-        if (current != "T" if thread is None else int(ident, 16) == thread)
-    ]
+    chosen: list[list[_Place]] = []
+    others: list[list[_Place]] = []
+    for current, ident, frames in _DUMPED_THREAD.findall(dump):
+        is_chosen = current != "T" if thread is None else int(ident, 16) == thread
+        places = [(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(frames)]
+        (chosen if is_chosen else others).append([*places])
+    return [_with_backward(places, () if thread is None else others) for places in chosen]
+
+
+def _with_backward(own: list[_Place], others: Iterable[list[_Place]]) -> list[Frame]:
+    """On a GPU, backward runs on a thread of torch's while its caller waits. Python did not start that one."""
+    if own and "/torch/autograd/" in own[0][0]:
+        foreign = (places for places in others if places and places[-1][2] not in ("_bootstrap", "<module>"))
+        own = max(foreign, key=len, default=[]) + own
+    return stack_of(own)
 
 
 def is_standard_library(frame: Frame) -> bool:

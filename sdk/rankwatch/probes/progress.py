@@ -4,8 +4,6 @@ import faulthandler
 import os
 import re
 import signal
-import sys
-import traceback
 from pathlib import Path
 from threading import get_ident
 from time import time_ns
@@ -34,7 +32,7 @@ from rankwatch.liveness.page import (
     Snapshot,
 )
 from rankwatch.liveness.signals import open_signal_pipe
-from rankwatch.liveness.stacks import stack_of
+from rankwatch.liveness.stacks import live_stack
 from rankwatch.schema.liveness import EVALUATION, RankEnd
 from rankwatch.session.probe import Probe
 from rankwatch.session.recorder import Recorder
@@ -48,6 +46,7 @@ _FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, 
 
 class Progress(Probe):
     name = "progress"
+    takes_signals = True
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
@@ -80,6 +79,8 @@ class Progress(Probe):
         self._words = self._page.words
         self.recorder.use_progress_page(self._page.words)
         self._words[STEP], self._words[THREAD] = self.recorder.step.number, get_ident()
+        if not self.takes_signals:
+            return
         caught = _caught_signals()
         if signal.SIGURG not in caught:
             faulthandler.register(signal.SIGURG, self._page.descriptor)
@@ -126,10 +127,8 @@ class Progress(Probe):
         page.words[TAKES_SIGNAL] = self._takes_signal and signal.getsignal(signal.SIGURG) == signal.SIG_DFL
         if (asked := page.words[ASKED]) != self._answered:
             self._answered = asked
-            innermost = sys._current_frames().get(page.words[THREAD])
-            frames = traceback.walk_stack(innermost) if innermost else ()
-            stack = stack_of((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)
-            page.write(SNAPSHOT, Snapshot(asked, stack, self.recorder.runtime.collectives()))
+            stack, runtime = live_stack(page.words[THREAD]), self.recorder.runtime
+            page.write(SNAPSHOT, Snapshot(asked, stack, runtime.collectives(), runtime.device_place()))
 
     def close(self) -> None:
         self._note_failure()

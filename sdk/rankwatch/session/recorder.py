@@ -16,6 +16,7 @@ from rankwatch.safety import guard
 from rankwatch.safety.scrub import scrub, scrub_text
 from rankwatch.safety.user_text import attributes_from, plain_name
 from rankwatch.schema.findings import Finding
+from rankwatch.schema.liveness import RankResumed
 from rankwatch.schema.records import Coverage, Event, FrameworkInfo, RankExit, Record, Span
 from rankwatch.session.coverage import CoverageLog
 from rankwatch.session.probe import Group, Probe, Probes
@@ -109,9 +110,16 @@ class Recorder:
             self.is_open = False
 
     def close(self) -> None:
+        self._end(lambda: RankExit(time_ns=time.time_ns(), steps=self.steps_done))
+
+    def withdraw(self) -> None:
+        """Stop recording, while the process goes on."""
+        self._end(RankResumed)
+
+    def _end(self, last_record: Callable[[], Record]) -> None:
         if self.exporter is not None and self.is_open:
             self._probes.call_untimed("close")
-            self.emit(RankExit(time_ns=time.time_ns(), steps=self.steps_done))
+            self.emit(last_record())
             self.is_open = False
             guard.guarded("the export at exit")(self.exporter.close)()
         self.is_open = False

@@ -9,7 +9,8 @@ import pytest
 from rankwatch.frameworks.torch.flight_recorder import FlightRecorder, places_in
 from rankwatch.liveness.page import Header
 from rankwatch.safety import guard
-from rankwatch.schema.liveness import Collective, Frame, RankEnd, RankPause, RankResumed
+from rankwatch.schema.hardware import DeviceError
+from rankwatch.schema.liveness import Collective, DevicePlace, Frame, RankEnd, RankPause, RankResumed
 from rankwatch.schema.records import RankExit
 from rankwatch.schema.steps import StepRecord
 from rankwatch_agent.node.ranks.pauses import hang_limit_s
@@ -258,3 +259,55 @@ def test_a_dump_that_cannot_be_read_costs_only_the_collectives(monkeypatch):
 
     assert FlightRecorder().places() == []
     assert list(guard.disabled) == ["reading the flight recorder"]
+
+
+AT_THE_REDUCTION, IN_FORWARD = DevicePlace(7, 4, "backward", True), DevicePlace(7, 1, "forward", True)
+LAUNCHING = {"under": (f"{TORCH}/_inductor/runtime/static_triton_launcher.py", "run"), "state": "silent"}
+
+
+def test_the_stuck_gpu_is_named_and_not_the_host_that_stands_a_line_later():
+    job = SimulatedJob(4)
+    pauses = dict.fromkeys(range(2), waits(61, device=AT_THE_REDUCTION))
+    pauses[2] = waits(61, device=IN_FORWARD)
+    pauses[3] = pause(61, line=21, at=[pending()], device=AT_THE_REDUCTION)
+
+    assert verdicts(job, pauses) == [("hang", "critical", [2])]
+    assert "has a GPU that is behind all others (it is in step 7, forward phase)" in job.wait(1)[0].message
+
+
+def test_ranks_whose_collectives_agree_are_no_mismatch_whatever_their_stacks():
+    pauses = {0: waits(61), 1: waits(61), 2: pause(61, line=21, at=[pending()])}
+
+    assert verdicts(SimulatedJob(), pauses) == [("hang", "warning", [0, 1, 2])]
+
+
+def test_another_collective_outweighs_a_gpu_that_is_behind():
+    odd = waits(61, at=[pending(name="barrier")], device=AT_THE_REDUCTION)
+    pauses = {0: waits(61, device=IN_FORWARD), 1: waits(61, device=IN_FORWARD), 2: odd}
+
+    assert verdicts(SimulatedJob(), pauses) == [("hang", "critical", [2])]
+
+
+@pytest.mark.parametrize(
+    ("device", "verdict"), [(IN_FORWARD, ("critical", [1])), (AT_THE_REDUCTION, ("warning", [0, 1, 2]))]
+)
+def test_a_rank_that_waits_in_inductors_launcher_is_no_suspect(device, verdict):
+    launching = pause(61, phase="forward", **LAUNCHING)
+    pauses = {0: waits(61, device=AT_THE_REDUCTION), 1: waits(61, device=device), 2: launching}
+
+    assert verdicts(SimulatedJob(), pauses) == [("hang", *verdict)]
+
+
+@pytest.mark.parametrize("aborts", [False, True])
+def test_a_device_error_is_reported_once_whether_or_not_the_rank_ends(aborts):
+    job = SimulatedJob()
+    job.tell({1: DeviceError(detail="CUDA error: uncorrectable ECC error", time_ns=1, step=7)})
+    job.wait(1)
+    if aborts:
+        job.tell({1: RankEnd(cause="signal", detail="SIGABRT", step=7, time_ns=2, last_progress_ns=1)})
+    for _ in range(4):
+        job.wait(10)
+
+    (finding,) = job.finish()
+    assert (finding.kind, finding.severity, finding.ranks) == ("rank_failure", "critical", [1])
+    assert "uncorrectable ECC error" in finding.message

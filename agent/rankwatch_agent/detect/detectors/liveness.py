@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankwatch.schema.findings import Finding
+from rankwatch.schema.hardware import DeviceError
 from rankwatch.schema.liveness import RankEnd, RankPause, RankResumed, RankSignal
 from rankwatch.schema.records import Event, RankExit, RankInfo, Source
 from rankwatch.schema.steps import StepRecord
@@ -21,7 +22,7 @@ _PERIOD_S_PER_RANK = 1e-4
 
 
 class Liveness(Detector):
-    wants = (RankInfo, StepRecord, RankPause, RankResumed, RankEnd, RankExit, RankSignal, Event)
+    wants = (RankInfo, StepRecord, RankPause, RankResumed, RankEnd, RankExit, RankSignal, Event, DeviceError)
     spans_trainings = True
     compares_ranks = True
 

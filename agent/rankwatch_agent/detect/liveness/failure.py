@@ -45,10 +45,14 @@ class Failure:
         self._judged: set[Rank] = set()
         self._survived_at_step = -math.inf
         self._has_told_of_stop = False
+        # When each rank's device error is reported by itself, unless the rank has ended by then.
+        self._device_due_s: dict[Rank, float] = {}
 
     def judge(self, now_s: float, after_hang: bool) -> Finding | None:
         """With `now_s` infinite, nothing more will be heard."""
         states = self._states
+        if states.device_errors and (finding := self._outlived_device(now_s)):
+            return finding
         self._judged &= states.ended.keys()
         may_be_stopping = (
             states.signalled and states.job.exited and not self._has_told_of_stop and whole_job_signal(states)
@@ -60,7 +64,7 @@ class Failure:
             for rank, end in states.ended.items()
             if rank not in self._judged and end.step > self._survived_at_step and not end.is_clean
         }
-        causes = {rank: end for rank, end in ends.items() if _is_cause(end)}
+        causes = {rank: end for rank, end in ends.items() if _is_cause(end) or rank in states.device_errors}
         if ends or states.signalled:
             due_s = now_s + (_GATHER_S if causes else _GATHER_WITHOUT_CAUSE_S)
             self._due_s = min(due_s, self._due_s or due_s)
@@ -100,6 +104,22 @@ class Failure:
         )
         return (self._mismatch(ends) if gloo_aborted else None) or self._first_of(causes, ends)
 
+    def _outlived_device(self, now_s: float) -> Finding | None:
+        """The job usually raises the error itself, but it may catch it or wait for a peer instead."""
+        states, due_s = self._states, self._device_due_s
+        errors = {rank: error for rank, error in states.device_errors.items() if rank not in states.ended}
+        for rank in errors:
+            due_s.setdefault(rank, now_s + _GATHER_WITHOUT_CAUSE_S)
+        if self._survived_at_step > -math.inf or not any(due_s[rank] <= now_s for rank in errors):
+            return None
+        first = min(errors.values(), key=lambda error: error.time_ns)
+        suspects = in_order(rank for rank, error in errors.items() if error.detail == first.detail)
+        self._survived_at_step = first.step + SURVIVED_STEPS
+        what = f"step {first.step}, has a GPU that failed: {first.detail}"
+        advice = "Restart the job; CUDA_LAUNCH_BLOCKING=1 then shows which kernel it was."
+        evidence = {"cause": "device", "detail": first.detail}
+        return self._finding(suspects, first.step, "critical", what, advice, {}, evidence)
+
     def _mismatch(self, ends: dict[Rank, RankEnd]) -> Finding | None:
         """The ranks that ended on another line than most."""
         placed = {rank: end for rank, end in ends.items() if end.stack}
@@ -124,6 +144,9 @@ class Failure:
             "critical" if is_fault and (took_others or not is_terminated(first)) else "warning"
         )
         what, advice = _account(first)
+        error = self._states.device_errors.get(suspects[0])
+        if error and error.detail not in first.detail:
+            what = f"{what.rstrip('.')}, after its GPU had failed: {error.detail}"
         evidence = {
             "cause": first.cause,
             "detail": first.detail,

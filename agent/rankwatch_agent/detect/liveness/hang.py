@@ -1,16 +1,15 @@
 """Decides whether paused ranks are a hang, and which of them the others wait for."""
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import msgspec
 
-from rankwatch.schema.checkpoints import LOAD, SAVE
 from rankwatch.schema.findings import Finding, Severity
-from rankwatch.schema.liveness import EVALUATION, Collective, RankPause
+from rankwatch.schema.liveness import JOINING, Collective, RankPause
 from rankwatch_agent.detect.job import in_order, known
+from rankwatch_agent.detect.liveness.doing import OUTSIDE_STEPS, is_debugged, pending, waits, work
 from rankwatch_agent.detect.liveness.rank_states import (
     MISMATCH_ADVICE,
     Rank,
@@ -31,15 +30,6 @@ _LATE_S = 10.0
 _TIMEOUT_SHARE = 0.8
 _MAX_GROUPS = 16
 _SHOWN_SUSPECT_GROUPS = 3
-
-_COMPILER = re.compile(
-    r"/torch/_dynamo/convert_frame|/torch/_inductor/compile_|cpp_extension|/jax/_src/compiler"
-)
-_KERNEL_BUILD = re.compile(r"/triton/(compiler|runtime/autotuner)|/torch/_inductor/(async_compile|codecache)")
-_SAVER = re.compile(r"/torch/serialization|/torch/distributed/checkpoint/|/safetensors/|/orbax/")
-_SAVING = re.compile(r"(^|_)(save|upload)(?!_for_)(_|$)|(write|store)_checkpoint")
-_DEBUGGER = re.compile(r"/(bdb|pdb)\.py$|/(debugpy|pydevd)")
-_C10D = "/torch/distributed/distributed_c10d.py"
 
 
 class _Verdict(NamedTuple):
@@ -99,21 +89,19 @@ class Hang:
 
     def _patience_s(self, paused: dict[Rank, RankPause], limit_s: float, others_step: bool) -> float:
         pauses = paused.values()
-        awaited = [pause for pause in pauses if not _waits(pause)]
+        awaited = [pause for pause in pauses if not waits(pause)]
         is_stopped = [pause.state == "stopped" for pause in pauses]
-        if all(is_stopped) or any(_DEBUGGER.search(frame.file) for pause in awaited for frame in pause.stack):
+        if all(is_stopped) or any(map(is_debugged, awaited)):
             return float("inf") if not others_step else UNCLEAR_PATIENCE * limit_s
         patience_s = limit_s
-        if not any(is_stopped) and any(map(_work, awaited)):
+        if not any(is_stopped) and any(map(work, awaited)):
             patience_s = LONG_WORK_S
-        between_steps = len(awaited) == len(pauses) and all(
-            pause.phase in ("", EVALUATION) for pause in pauses
-        )
+        between_steps = len(awaited) == len(pauses) and all(pause.phase in OUTSIDE_STEPS for pause in pauses)
         has_set_limit = self._states.job.world_size == 1 and not any(pause.limit_is_auto for pause in pauses)
         if others_step or (between_steps and not has_set_limit and not any(is_stopped)):
             patience_s = max(patience_s, UNCLEAR_PATIENCE * limit_s)
         timeouts = [
-            pause.collective_timeout_s for pause in pauses if _waits(pause) and pause.collective_timeout_s
+            pause.collective_timeout_s for pause in pauses if waits(pause) and pause.collective_timeout_s
         ]
         return min(patience_s, _TIMEOUT_SHARE * min(timeouts)) if timeouts else patience_s
 
@@ -121,7 +109,7 @@ class Hang:
         self, paused: dict[Rank, RankPause], lost: set[Rank], others_step: bool, idle_s: float
     ) -> _Verdict | None:
         states = self._states
-        waiting = {rank for rank, pause in paused.items() if _waits(pause)}
+        waiting = {rank for rank, pause in paused.items() if waits(pause)}
         if stopped := [rank for rank, pause in paused.items() if pause.state == "stopped"]:
             what = (
                 f"{_place(paused[stopped[0]])}, has been stopped by a signal or a debugger for {idle_s:.0f} s"
@@ -142,6 +130,8 @@ class Hang:
             what = f", has not been heard from for {idle_s:.0f} s, nor has its agent"
             return _Verdict(list(lost), "warning", what, "Check that the node and its network are up.")
         groups = grouped(paused, _position)
+        if any(pause.phase == JOINING for pause in paused.values()):
+            return self._not_joined(paused, idle_s)
         if len(groups) == 1 and (unwatched := states.never_seen()):
             what = f", never reported here, and the watched ranks have waited for {idle_s:.0f} s"
             return _Verdict(
@@ -152,9 +142,28 @@ class Hang:
             )
         return _deadlock(paused, groups, idle_s)
 
+    def _not_joined(self, paused: dict[Rank, RankPause], idle_s: float) -> _Verdict:
+        """Without a process group the nodes do not know of each other, so only this one's ranks are judged."""
+        states = self._states
+        missing = states.never_seen()
+        for rank, info in states.job.ranks.items():
+            if rank is not None and info.local_rank is not None and info.local_world_size:
+                first = rank - info.local_rank
+                missing &= {*range(first, first + info.local_world_size)}
+        if missing:
+            what = f", has not called init_process_group, where others have waited for {idle_s:.0f} s"
+            return _Verdict(
+                list(missing), "warning", what, "Look at its last output, and check that it was started."
+            )
+        what = f", has waited in init_process_group for {idle_s:.0f} s"
+        advice = "Check that every node has started, and agrees on MASTER_ADDR, MASTER_PORT and WORLD_SIZE."
+        return _Verdict(list(paused), "warning", what, advice)
+
     def _finding(self, verdict: _Verdict, paused: dict[Rank, RankPause], idle_s: float) -> Finding:
         suspects = in_order(verdict.suspects)
-        groups = grouped(paused, lambda pause: (_position(pause), pause.step, pause.phase, pause.state))
+        groups = grouped(
+            paused, lambda pause: (_position(pause), pause.step, pause.phase, pause.state, pause.device)
+        )
         # The verdict's words fit only the suspects that stand where the first one does.
         first = paused.get(verdict.suspects[0])
         alike = [
@@ -167,7 +176,7 @@ class Hang:
         sentences = [f"{self._states.describe(alike)}{verdict.what}."]
         for ranks in others[:_SHOWN_SUSPECT_GROUPS] + peers[:2]:
             pause, is_one = paused[ranks[0]], len(ranks) == 1
-            verb = ("waits" if is_one else "wait") if _waits(pause) else "stands" if is_one else "stand"
+            verb = ("waits" if is_one else "wait") if waits(pause) else "stands" if is_one else "stand"
             who = self._states.describe(ranks)
             where = f"{_collective(pause)}{source_line(pause.stack)}"
             sentences.append(f"R{who[1:]} {verb} in {step_and_phase(pause.step, pause.phase)}{where}.")
@@ -196,47 +205,91 @@ def _stuck(
     suspects: list[Rank], paused: dict[Rank, RankPause], waiting: set[Rank], idle_s: float
 ) -> _Verdict:
     pause = paused[suspects[0]]
-    if work := _work(pause):
-        what = f"{_place(pause)}, has been {work} for {idle_s:.0f} s{source_line(pause.stack)}"
+    if busy := work(pause):
+        what = f"{_place(pause)}, has been {busy} for {idle_s:.0f} s{source_line(pause.stack)}"
         advice = "If that is normal, raise the process group's timeout and RANKWATCH_HANG_SECONDS."
         return _Verdict(suspects, "warning", what, advice)
     what = f"{_place(pause)}, has made no progress for {idle_s:.0f} s{source_line(pause.stack)}"
     if pause.state == "silent":
         what += "; it holds the GIL"
+    elif place := _gpu(pause):
+        what += f"; its GPU has work left{place}"
     fetching = (
         stack for stack in pause.worker_stacks if any("_utils/fetch" in frame.file for frame in stack)
     )
     if stack := next(fetching, None):
         what += f"; its data worker is{source_line(stack)}"
-    is_certain = bool(waiting) and pause.phase not in ("", EVALUATION)
+    is_certain = bool(waiting) and pause.phase not in OUTSIDE_STEPS
     advice = "If such a pause is normal, raise RANKWATCH_HANG_SECONDS."
     return _Verdict(suspects, "critical" if is_certain else "warning", what, advice)
 
 
 def _deadlock(paused: dict[Rank, RankPause], groups: list[list[Rank]], idle_s: float) -> _Verdict:
     """Every rank waits in a collective."""
-    suspects = _out_of_step(paused) or outliers(groups)
-    suspects = in_order(suspects)
+    places = _places_by_group(paused)
+    # Hosts run ahead of their GPUs, so ranks differ in what they have queued without any mismatch.
+    conflicts = any(sum(not place.finished for place in group) > 1 for group in places)
+    if not conflicts and (behind := _furthest_behind(paused)):
+        what = f"{_place(paused[behind[0]])}, has a GPU that is behind all others{_gpu(paused[behind[0]])}"
+        advice = (
+            f"It has not moved for {idle_s:.0f} s: look for a kernel that never ends, or a failed device."
+        )
+        return _Verdict(behind, "critical", what, advice)
+    suspects = _out_of_step(places)
+    agree = not suspects and all(
+        pause.state == "silent" or _in_shared_collective(pause) for pause in paused.values()
+    )
+    is_mismatch = bool(suspects) or (len(groups) > 1 and not agree)
+    suspects = in_order((suspects or outliers(groups)) if is_mismatch else paused)
     pause = paused[suspects[0]]
     what = f"{_place(pause)}, has waited for {idle_s:.0f} s{_collective(pause)}{source_line(pause.stack)}"
-    if len(groups) == 1 and len(suspects) == len(paused):
+    if is_mismatch:
+        return _Verdict(suspects, "critical", what, MISMATCH_ADVICE)
+    if any(pause.state == "silent" for pause in paused.values()):
+        advice = "Some wait inside a kernel launch and cannot say how far their GPU is: check the devices."
+    else:
         advice = "Every rank has joined the same collective, so check the network and the devices."
-        return _Verdict(suspects, "warning", what, advice)
-    return _Verdict(suspects, "critical", what, MISMATCH_ADVICE)
+    return _Verdict(suspects, "warning", what, advice)
 
 
-def _out_of_step(paused: dict[Rank, RankPause]) -> list[Rank]:
-    """The minority in any process group whose members are at different collectives."""
+def _in_shared_collective(pause: RankPause) -> bool:
+    place = pending(pause)
+    return place is not None and not place.group.endswith("p2p")
+
+
+def _furthest_behind(paused: dict[Rank, RankPause]) -> list[Rank]:
+    """The ranks whose GPU has work left and has come less far than another. Pipeline stages differ by nature."""
+    if any(place.group.endswith("p2p") for pause in paused.values() for place in pause.collectives):
+        return []
+    devices = {rank: pause.device for rank, pause in paused.items() if pause.device}
+    reached = {rank: (device.step, device.index) for rank, device in devices.items()}
+    if len(set(reached.values())) < 2:
+        return []
+    least = min(reached.values())
+    return in_order(rank for rank, place in reached.items() if place == least and devices[rank].is_busy)
+
+
+def _places_by_group(paused: dict[Rank, RankPause]) -> list[dict[Collective, list[Rank]]]:
     members: dict[str, dict[Collective, list[Rank]]] = defaultdict(lambda: defaultdict(list))
     for rank, pause in paused.items():
         for place in pause.collectives:
             if not place.group.endswith("p2p"):
                 members[place.group][place].append(rank)
+    return list(members.values())
+
+
+def _out_of_step(groups: list[dict[Collective, list[Rank]]]) -> list[Rank]:
+    """The minority in any process group whose members are at different collectives."""
     suspects: set[Rank] = set()
-    for places in members.values():
+    for places in groups:
         if len(places) > 1 and not all(place.finished for place in places):
             suspects.update(outliers(sorted(places.values(), key=len, reverse=True)))
     return list(suspects)
+
+
+def _gpu(pause: RankPause) -> str:
+    device = pause.device
+    return f" (it is in {step_and_phase(device.step, device.phase)})" if device and device.is_busy else ""
 
 
 def _position(pause: RankPause) -> Hashable:
@@ -248,36 +301,13 @@ def _site(pause: RankPause) -> Hashable:
     return pause.step, pause.phase, _collective(pause), source_line(pause.stack)
 
 
-def _pending(pause: RankPause) -> Collective | None:
-    return next((place for place in pause.collectives if not place.finished), None)
-
-
-def _waits(pause: RankPause) -> bool:
-    """Gloo's sends and receives are not in the flight recorder, so the stack counts too."""
-    in_c10d = any(frame.file.endswith(_C10D) for frame in pause.stack[:1])
-    return pause.state == "still" and (in_c10d or _pending(pause) is not None) and not _is_compiling(pause)
-
-
-def _is_compiling(pause: RankPause) -> bool:
-    return any(_COMPILER.search(frame.file) or _KERNEL_BUILD.search(frame.file) for frame in pause.stack)
-
-
-def _work(pause: RankPause) -> str | None:
-    if _is_compiling(pause):
-        return "compiling"
-    saves = (_SAVER.search(frame.file) or _SAVING.search(frame.function) for frame in pause.stack)
-    if pause.phase in (SAVE, LOAD) or (pause.phase in ("", EVALUATION) and any(saves)):
-        return "loading" if pause.phase == LOAD else "saving"
-    return "busy outside training" if pause.state == "moving" else None
-
-
 def _place(pause: RankPause) -> str:
     return f", {step_and_phase(pause.step, pause.phase)}"
 
 
 def _collective(pause: RankPause) -> str:
-    pending = _pending(pause)
-    return f" on {pending.name} number {pending.number}" if pending else ""
+    place = pending(pause)
+    return f" on {place.name} number {place.number}" if place else ""
 
 
 def _evidence(ranks: list[Rank], pause: RankPause) -> dict[str, Any]:
@@ -285,7 +315,8 @@ def _evidence(ranks: list[Rank], pause: RankPause) -> dict[str, Any]:
         "ranks": known(*ranks),
         "step": pause.step,
         "phase": pause.phase,
-        "state": "waiting" if _waits(pause) else pause.state,
+        "state": "waiting" if waits(pause) else pause.state,
         "stack": [str(frame) for frame in pause.stack],
         "collectives": msgspec.to_builtins(pause.collectives),
+        **({"device": msgspec.to_builtins(pause.device)} if pause.device else {}),
     }

@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
 from rankwatch.liveness.stacks import users_frame
-from rankwatch.schema.liveness import Frame, RankEnd, RankPause, RankSignal
+from rankwatch.schema.hardware import DeviceError
+from rankwatch.schema.liveness import JOINING, START_UP, Frame, RankEnd, RankPause, RankSignal
 from rankwatch.schema.records import Event, RankInfo, Record, Source
 from rankwatch.schema.steps import StepRecord
 from rankwatch_agent.detect.job import Job, in_order
@@ -31,12 +32,16 @@ class RankStates:
         self.signalled: dict[Rank, RankSignal] = {}
         # When each rank that we halted said so, or ended.
         self.halted_ns: dict[Rank, int] = {}
+        self.device_errors: dict[Rank, DeviceError] = {}
 
     def observe(self, source: Source, record: Record) -> None:
         rank = source.rank
         if isinstance(record, Event):
             if record.name == _HALT_EVENT:
                 self.halted_ns.setdefault(rank, record.time_ns)
+            return
+        if isinstance(record, DeviceError):
+            self.device_errors.setdefault(rank, record)
             return
         self._just_seen.add(rank)
         if isinstance(record, RankSignal):
@@ -55,7 +60,7 @@ class RankStates:
         elif self._instances.setdefault(rank, record.instance_id) != record.instance_id:
             # A new process has taken the rank's place.
             self._instances[rank] = record.instance_id
-            for known in (self.ended, self.signalled, self.halted_ns):
+            for known in (self.ended, self.signalled, self.halted_ns, self.device_errors):
                 known.pop(rank, None)
         if isinstance(record, RankEnd):
             self.ended.setdefault(rank, record)
@@ -102,4 +107,6 @@ def source_line(stack: list[Frame]) -> str:
 
 
 def step_and_phase(step: int, phase: str) -> str:
+    if phase in (JOINING, START_UP):
+        return "the start-up before the first step"
     return f"step {step}, {phase} phase" if phase else f"step {step}"

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import psutil
 from msgspec.structs import replace
 
+from rankwatch.liveness.limit import pause_limit_s
 from rankwatch.liveness.page import (
     ASKED,
     CLOSED,
@@ -27,9 +28,6 @@ from rankwatch.liveness.stacks import dumped_stacks, is_standard_library, with_c
 from rankwatch.schema.liveness import Frame, RankPause, RankResumed
 from rankwatch.schema.steps import DATA
 
-_SHORTEST_LIMIT_S = 60.0
-# The first step also fills shuffle buffers, tunes kernels and connects the ranks.
-_FIRST_STEP_FACTOR = 5
 _RECENT_S = 3600.0
 # A rank's export thread looks at its page once a second.
 _ANSWER_S = 3.0
@@ -40,16 +38,7 @@ _DUMP_WAIT_S = 3.0
 
 
 def hang_limit_s(header: Header, slowest_pause_s: float | None) -> float:
-    """`slowest_pause_s` is None in the first step."""
-    factor = _FIRST_STEP_FACTOR if slowest_pause_s is None else 1
-    if (chosen_s := header.hang_seconds) != "auto":
-        # A long limit covers start-up as it is, and five times it would outlast the collective timeout.
-        return max(chosen_s, factor * min(chosen_s, _SHORTEST_LIMIT_S))
-    limit_s = max(factor * _SHORTEST_LIMIT_S, 5 * (slowest_pause_s or 0))
-    if header.collective_timeout_s:
-        # The timeout ends the job and its evidence, but a pause that it has survived is no hang.
-        return min(limit_s, max(header.collective_timeout_s / 2, 1.5 * (slowest_pause_s or 0)))
-    return limit_s
+    return pause_limit_s(header.hang_seconds, header.collective_timeout_s, slowest_pause_s)
 
 
 class Pauses:
@@ -142,6 +131,7 @@ class _PauseSamples:
                 state="moving" if is_moving else "still",
                 stack=with_code(self._latest.stack),
                 collectives=self._latest.collectives or [],
+                device=self._latest.device,
                 worker_stacks=self._worker_stacks() if stuck_on_input else [],
             )
         else:
@@ -193,4 +183,4 @@ class _PauseSamples:
 def _place(snapshot: Snapshot) -> object:
     """A loop that spins in one function goes nowhere, nor does one that polls through Python's library."""
     frames = [(frame.file, frame.function) for frame in snapshot.stack if not is_standard_library(frame)]
-    return frames, snapshot.collectives
+    return frames, snapshot.collectives, snapshot.device

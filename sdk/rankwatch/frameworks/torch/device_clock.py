@@ -97,6 +97,7 @@ class DeviceClock(Probe):
         # Its figures replace the host's, so they are filled in last.
         self.recorder.add_probe("last", self)
         self.recorder.overlap_with(self._is_busy)
+        self.recorder.runtime.follow_device(self.place)
 
     def place(self) -> DevicePlace | None:
         """How far the device has come. On the export thread."""

@@ -1,5 +1,7 @@
 """What the live process group says about this rank, and its store."""
 
+import contextlib
+
 import torch
 import torch.distributed as dist
 
@@ -18,10 +20,15 @@ def locate(launcher: Placement) -> Placement | None:
     )
 
 
-def open_rendezvous() -> Rendezvous | None:
+def open_rendezvous(apart: bool = False) -> Rendezvous | None:
+    """`apart`: through a connection of its own, where torch can make one."""
     if not in_process_group() or dist.get_world_size() == 1:
         return None
-    return _Store(dist.distributed_c10d._get_default_store())
+    store = dist.distributed_c10d._get_default_store()
+    if apart:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            store = store.clone()
+    return _Store(store)
 
 
 class _Store:

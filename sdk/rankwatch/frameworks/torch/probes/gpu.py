@@ -4,9 +4,11 @@ import time
 
 import torch
 
+from rankwatch.frameworks.torch import early_hangs
 from rankwatch.frameworks.torch.device_clock import device_clock
 from rankwatch.frameworks.torch.loaded_counts import follow_loads
 from rankwatch.frameworks.torch.source import torch_source
+from rankwatch.safety.guard import guarded
 from rankwatch.schema.hardware import DeviceError
 from rankwatch.schema.steps import DETAILS, FORWARD
 from rankwatch.session.probe import Probe
@@ -29,6 +31,7 @@ class Gpu(Probe):
         triton_trial.allowed = recorder.settings[TRITON]
         self._clock = device_clock(recorder)
         follow_loads(self.part)
+        guarded(early_hangs.PART)(early_hangs.EarlyWatch(recorder).install)()
 
     def phase_begin(self, name: str) -> None:
         """The trials start a pass ahead of the first check, which without a verdict would be far slower."""

@@ -9,8 +9,7 @@ from typing import Any
 
 import typer
 
-from rankwatch.schema.catalogue import metrics
-from rankwatch.schema.catalogue import Metric
+from rankwatch.schema.catalogue import Metric, metrics
 from rankwatch.schema.findings import KINDS
 from rankwatch.settings.setting import declared
 from rankwatch_agent.cli import build_app
@@ -63,7 +62,9 @@ def kinds() -> str:
     by_severities = defaultdict(list)
     for kind, severities in KINDS.items():
         by_severities[", ".join(severities)].append(f"[`{kind}`](runbooks.md#{kind})")
-    return table(("Severities", "Kinds"), ((key, ", ".join(own)) for key, own in sorted(by_severities.items())))
+    return table(
+        ("Severities", "Kinds"), ((key, ", ".join(own)) for key, own in sorted(by_severities.items()))
+    )
 
 
 def leaf_commands(command: Any = None, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

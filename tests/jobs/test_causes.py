@@ -33,7 +33,9 @@ def nans_of(job):
     found = sorted(job.alarms(), key=lambda finding: finding.training)
     print(*(each.message for each in found), sep="\n")
     assert {(each.kind, each.step) for each in found} == {("non_finite", 20)}
-    assert all(each.evidence["micro_batch"] == 1 and "Look at that rank's" not in each.message for each in found)
+    assert all(
+        each.evidence["micro_batch"] == 1 and "Look at that rank's" not in each.message for each in found
+    )
     return found
 
 
@@ -42,7 +44,7 @@ def place(finding):
 
 
 def test_a_nan_is_traced_to_its_module_in_both_passes_also_under_checkpointing(tmp_path):
-    trainings = "for checkpoints in (False, True): train(-1, checkpoints=checkpoints); train(0, checkpoints=checkpoints)"
+    trainings = "for on in (False, True): train(-1, checkpoints=on); train(0, checkpoints=on)"
     found = nans_of(run_job(tmp_path, f"{NAN}\n    {trainings}"))
 
     assert list(map(place, found)) == [("forward", "h.1", "h.1.mlp"), ("backward", "h.1", "h.1.mlp")] * 2
@@ -53,7 +55,9 @@ def test_a_nan_is_traced_to_its_module_in_both_passes_also_under_checkpointing(t
 
 
 def test_a_nan_is_traced_on_its_own_rank(tmp_path):
-    script = f"{NAN}\n    dist.init_process_group('gloo'); train(0, nn.parallel.DistributedDataParallel); finish()"
+    script = (
+        f"{NAN}\n    dist.init_process_group('gloo'); train(0, nn.parallel.DistributedDataParallel); finish()"
+    )
     (found,) = nans_of(run_job(tmp_path, script, ranks=2))
 
     assert (found.ranks, place(found)) == ([1], ("backward", "h.1", "h.1.mlp"))
@@ -123,7 +127,9 @@ def test_the_samples_behind_a_spike_and_a_nan_are_named_and_kept(tmp_path):
     assert [(each.kind, each.step) for each in found] == [("spike", 50), ("non_finite", 50)]
     for finding, indices in zip(found, map(json.loads, job.stdout().splitlines()), strict=True):
         print(finding.message)
-        assert finding.evidence["samples"] == [{"rank": 0, "micro_batch": 1, "position": 101, "indices": indices}]
+        assert finding.evidence["samples"] == [
+            {"rank": 0, "micro_batch": 1, "position": 101, "indices": indices}
+        ]
         assert ", ".join(map(str, indices)) in finding.message
     assert "because batch.0 of micro-batch 1 is not" in nan.message
     assert load_file(job.run.path / spike.evidence["batch_files"][0])["1.batch.1"][1] == 3000

@@ -29,7 +29,9 @@ class Block(nn.Module):
 
     def forward(self, x):
         heads = self.ln_1(x)[:, None]
-        x = x + self.attn(nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)[:, 0])
+        x = x + self.attn(
+            nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)[:, 0]
+        )
         return x + self.mlp(self.ln_2(x))
 
 

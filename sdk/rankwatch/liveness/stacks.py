@@ -61,7 +61,7 @@ def dumped_stacks(dump: str, thread: int | None = None) -> list[list[Frame]]:
 
 
 def _with_backward(own: list[_Place], others: Iterable[list[_Place]]) -> list[Frame]:
-    """On a GPU, backward runs on a thread of torch's while its caller waits. Python did not start that one."""
+    """On a GPU, backward runs on a thread that Python did not start, while its caller waits."""
     if own and "/torch/autograd/" in own[0][0]:
         foreign = (places for places in others if places and places[-1][2] not in ("_bootstrap", "<module>"))
         own = max(foreign, key=len, default=[]) + own

@@ -22,9 +22,7 @@ FRAMEWORK: Setting[str | None] = Setting(
     "For msprobe files. No effect.",
 )
 FORMAT = Setting("format", _one_of("csv"), "csv", "For msprobe files. No effect.")
-ASYNC_WRITE = Setting(
-    "async_write", switch, True, "For msprobe files. No effect."
-)
+ASYNC_WRITE = Setting("async_write", switch, True, "For msprobe files. No effect.")
 PATCH_OPTIMIZER_STEP = Setting(
     "patch_optimizer_step",
     switch,

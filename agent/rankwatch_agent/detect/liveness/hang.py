@@ -143,7 +143,7 @@ class Hang:
         return _deadlock(paused, groups, idle_s)
 
     def _not_joined(self, paused: dict[Rank, RankPause], idle_s: float) -> _Verdict:
-        """Without a process group the nodes do not know of each other, so only this one's ranks are judged."""
+        """With no process group, nodes do not know of each other, so only this one's ranks are judged."""
         states = self._states
         missing = states.never_seen()
         for rank, info in states.job.ranks.items():
@@ -258,7 +258,7 @@ def _in_shared_collective(pause: RankPause) -> bool:
 
 
 def _furthest_behind(paused: dict[Rank, RankPause]) -> list[Rank]:
-    """The ranks whose GPU has work left and has come less far than another. Pipeline stages differ by nature."""
+    """The ranks whose GPU has work left and is behind another's. Pipeline stages differ by nature."""
     if any(place.group.endswith("p2p") for pause in paused.values() for place in pause.collectives):
         return []
     devices = {rank: pause.device for rank, pause in paused.items() if pause.device}

@@ -145,7 +145,9 @@ class MicroBatches(Probe):
         height = self._standing_out.judge(training, record)
         if height and taken.passes:
             room = _MAX_INDICES // len(taken.passes)
-            record.micro_batches = [_describe(at, first + at, each, room, record) for at, each in enumerate(taken.passes)]
+            record.micro_batches = [
+                _describe(at, first + at, each, room, record) for at, each in enumerate(taken.passes)
+            ]
         if self._kept:
             self._kept.release(taken.copied_bytes)
             if height == "leap":

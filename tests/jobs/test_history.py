@@ -188,6 +188,23 @@ def test_a_nan_spoils_no_earlier_save_and_a_run_that_goes_on_from_a_later_one_in
     (save,) = list_saves(second.run)
     assert (save.step, save.standing.word) == (3, "spoilt")
 
+    # The newest run did not make these saves, and the spoilt one is intact.
+    body = """
+        for name in ("sound", "spoilt"):
+            train(20)
+            if name == "spoilt":
+                flip_bit(model.head.weight, 3, 4)
+                train(2)
+            os.makedirs(f"later/step_{done}")
+            torch.save(model.state_dict(), f"later/step_{done}/model.pt")
+            torch.save(optimizer.state_dict(), f"later/step_{done}/optimizer.pt")
+    """
+    run_job(tmp_path, script(body), env={"RANKWATCH_RUN_ID": "third", "RANKWATCH_INTERVAL": 1}).findings()
+    run_job(tmp_path, script("train(2)"), env={"RANKWATCH_RUN_ID": "fourth"}).findings()
+    chosen = cli("checkpoint", "latest", tmp_path / "later", "--run", tmp_path / "runs")
+    assert chosen.stdout.strip() == f"{tmp_path}/later/step_20"
+    assert "weight_corruption at step 40 in the run third" in " ".join(chosen.stderr.split())
+
     os.rename(tmp_path / "saves", tmp_path.parent / f"{tmp_path.name}-elsewhere")
     assert "step_60.pt (step 60), but it is not visible from here" in cli("findings", first).stdout
     assert (

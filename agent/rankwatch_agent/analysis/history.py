@@ -225,13 +225,17 @@ class History:
                 return Standing("in doubt", f"it was saved after the run's record broke off: {gap.why}")
         return GOOD
 
+    def standing_of(self, save: SaveId) -> Standing:
+        """By the record of the run that made it: this one, or one beside it."""
+        history = self if save.run == self.timeline.run else self._other(save.run)
+        key = TrainingKey(save.attempt, save.training)
+        return history.standing(key, save.step, save.start_ns) if history else GOOD
+
     def _inherited_from(self, save: SaveId) -> Standing:
         if save not in self._inherited:
             # Stands while the ancestors are looked at, so that a record that names itself ends the search.
             self._inherited[save] = GOOD
-            history = self if save.run == self.timeline.run else self._other(save.run)
-            key = TrainingKey(save.attempt, save.training)
-            if history and (found := history.standing(key, save.step, save.start_ns)) != GOOD:
+            if (found := self.standing_of(save)) != GOOD:
                 self._inherited[save] = inherited(found, save.path)
         return self._inherited[save]
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from rankwatch.probes.save_notes import content_keys
+from rankwatch.probes.save_notes import SaveNotes, content_keys
 from rankwatch.schema.checkpoints import (
     GOOD_VERDICTS,
     SAVE,
@@ -15,12 +15,14 @@ from rankwatch.schema.checkpoints import (
     SaveBegan,
     SaveEnded,
 )
+from rankwatch.schema.history import SaveId
 from rankwatch_agent.analysis.history import GOOD, History, Standing, TrainingKey, inherited, worst
 from rankwatch_agent.node.saves.location import is_remote, locate
 from rankwatch_agent.store.run_folder import Run
 
 # Of several nodes' verdicts on one save, the later in this list stands.
 _GRAVITY = (UNCHECKED, "valid", "unverified", "incomplete", "corrupt")
+_MAX_FILES_NOTED = 32
 
 
 @dataclass
@@ -133,10 +135,20 @@ class Veto:
                 return f"the run found it corrupt: {save.problems[0]}"
         if saves:
             return None
+        if others := self._made_by_other_runs(path):
+            reasons = ((self._history.standing_of(save).reason, save.run) for save in others)
+            return next((f"{reason} in the run {run}" for reason, run in reasons if reason), None)
         if is_remote(path):
             # Its time is not known, so it may be from the gap.
             return next((f"the run's record has a gap: {gap.why}" for gap in self._history.gaps), None)
         return self._history.standing_at(_modified_ns(path)).reason
+
+    def _made_by_other_runs(self, path: str) -> list[SaveId]:
+        """A job that was launched again under another name still has the saves of its earlier runs."""
+        notes = SaveNotes(self._history.run.path.parent)
+        real = path if is_remote(path) else os.path.realpath(path)
+        found = filter(None, map(notes.find, [real, *_files_in(real)[:_MAX_FILES_NOTED]]))
+        return [note.save for note in found if note.save.run != self._history.timeline.run]
 
     def out_of_sight(self) -> str | None:
         """Says so where the run has good saves, and none can be seen here."""
@@ -162,8 +174,11 @@ class Veto:
 
 def _modified_ns(path: str) -> int:
     """A folder's own time does not change when its files are written again."""
-    inside = [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else []
-    return max(os.stat(each).st_mtime_ns for each in [path, *inside])
+    return max(os.stat(each).st_mtime_ns for each in [path, *_files_in(path)])
+
+
+def _files_in(path: str) -> list[str]:
+    return [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else []
 
 
 def _is_within(location: str, path: str) -> bool:

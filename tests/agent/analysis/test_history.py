@@ -71,6 +71,9 @@ def test_a_record_with_a_gap_vouches_for_nothing_after_it(tmp_path):
     assert "the disk was full" in veto(str(after))
     summary = cli("findings", run.path).stdout
     assert "The record has a gap" in summary and "Nothing wrong" not in summary
+    for_scripts = cli("findings", run.path, "--json")
+    assert (for_scripts.returncode, for_scripts.stdout.strip()) == (1, "[]")
+    assert "the disk was full" in for_scripts.stderr
 
 
 def test_saves_with_equal_content_are_told_apart_by_name_or_not_at_all(tmp_path):

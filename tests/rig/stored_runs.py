@@ -13,7 +13,7 @@ from rankwatch_agent.store.writer import Store, Write
 NODES = tuple(f"node-{number}" for number in range(4))
 
 
-def store_run(folder, *findings, hosts=NODES, attempt=0, steps=8, exits=True, resource=None):
+def store_run(folder, *findings, hosts=NODES, attempt=0, steps=8, exits=True, resource=None, more=()):
     """One rank on each host, which starts up for 2 s and then takes 1 s a step. Its findings name only
     ranks, as those of the first release do."""
     start_ns, write = time.time_ns() - 100 * 10**9, Write(otlp=[("logs", 3, b"")])
@@ -32,7 +32,7 @@ def store_run(folder, *findings, hosts=NODES, attempt=0, steps=8, exits=True, re
             info,
             *(StepRecord(step=n, start_ns=end - 10**9, end_ns=end) for n, end in enumerate(ends)),
         ]
-        records += [RankExit(time_ns=ends[-1], steps=steps)] * exits
+        records += [*more, *[RankExit(time_ns=ends[-1], steps=steps)] * exits]
         write.batches.append((Batch(Source(folder.name, attempt, rank, host), records), None))
     write.findings = [FindingRow(replace(each, hosts=[], attempt=attempt), True, 1) for each in findings]
     store = Store(folder, f"agent.{attempt}")

@@ -6,6 +6,11 @@ import time
 
 import pytest
 
+from rankwatch.schema.agent import HALTED
+from rankwatch.schema.checkpoints import SAVE
+from rankwatch.schema.history import Restored, SaveId, SaveNote
+from rankwatch.schema.liveness import RankEnd
+from rankwatch.schema.records import Event
 from rankwatch_agent.analysis.fleet import survey as surveying
 from rankwatch_agent.analysis.fleet.survey import survey
 from rankwatch_agent.analysis.fleet.suspects import rank_suspects, write_exclude_file
@@ -19,6 +24,7 @@ from rig.hooks import finding
 from rig.stored_runs import NODES, store_run
 
 STORED = REPO / "tests/agent/store/stored"
+HALT = Event(HALTED, 1)
 SLOW = {"pattern": "steady", "cause": "compute"}
 
 
@@ -39,7 +45,7 @@ def test_runs_have_their_state_and_goodput_and_the_worst_node_comes_first(tmp_pa
     store_run(tmp_path / "cut-off", exits=False)
     PresenceWriter(store_run(tmp_path / "live", exits=False) / "agent.0.sqlite").show("watching")
     store_run(tmp_path / "flip", finding(ranks=[2]))
-    store_run(tmp_path / "xid", finding("hardware", ranks=[2], evidence={"gpu": "GPU-7"}))
+    store_run(tmp_path / "xid", finding("hardware", ranks=[2], evidence={"gpu": "GPU-7"}), more=[HALT])
     store_run(tmp_path / "recovered", finding("canary", ranks=[1]), finding(ranks=[1]))
     store_run(tmp_path / "recovered", attempt=1)
     (tmp_path / "notes").mkdir()
@@ -52,8 +58,8 @@ def test_runs_have_their_state_and_goodput_and_the_worst_node_comes_first(tmp_pa
         "healthy": "finished",
         "cut-off": "lost",
         "live": "running",
-        "flip": "failed",
-        "xid": "failed",
+        "flip": "spoilt",
+        "xid": "halted",
         "recovered": "finished",
     }
     assert fleet["runs"][0]["goodput"] == pytest.approx(0.8)
@@ -75,6 +81,24 @@ def test_runs_have_their_state_and_goodput_and_the_worst_node_comes_first(tmp_pa
     assert verdicts(tmp_path) == [("node-1", True)]
     store_run(tmp_path / "again", finding(ranks=[2]))
     assert ("node-2", True) in verdicts(tmp_path)
+
+
+def test_a_runs_state_is_that_of_the_weights_that_it_ended_with(tmp_path):
+    store_run(tmp_path / "bad-file", finding("checkpoint", evidence={"operation": SAVE, "cause": "corrupt"}))
+    store_run(tmp_path / "hung-and-went-on", finding("hang"))
+    store_run(tmp_path / "crashed", more=[RankEnd(cause="signal", step=8, last_progress_ns=1)])
+    for name, step in (("from-before", 3), ("from-after", 6)):
+        store_run(tmp_path / name, finding("non_finite", step=4), more=[HALT])
+        note = SaveNote(SaveId(name, 0, 0, step, 1, "save.pt"))
+        store_run(tmp_path / name, attempt=1, more=[Restored(step, 2, note, is_resume=True)])
+
+    assert {run.name: run.state for run in survey([tmp_path]).runs} == {
+        "bad-file": "finished",
+        "hung-and-went-on": "finished",
+        "crashed": "failed",
+        "from-before": "finished",
+        "from-after": "spoilt",
+    }
 
 
 def test_a_jobs_own_faults_count_against_no_node_however_often_they_come(tmp_path):

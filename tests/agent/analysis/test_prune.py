@@ -8,8 +8,10 @@ import pytest
 
 from rankwatch.settings.retention import duration_s
 from rankwatch_agent.analysis.fleet.prune import prune
+from rankwatch_agent.analysis.fleet.survey import survey
 from rankwatch_agent.store.cursors import Cursors
 from rankwatch_agent.store.presence import PresenceWriter
+from rankwatch_agent.store.spare import spare_path
 from rig import cli, run_job, wait_until
 from rig.hooks import finding
 from rig.peers import AgentProcess
@@ -62,6 +64,34 @@ def test_only_our_old_delivered_files_go_and_the_fleet_looks_the_same(tmp_path):
     ]
 
 
+def test_a_spare_store_counts_as_part_of_its_run_and_goes_with_it(tmp_path):
+    run = store_run(tmp_path / "run")
+    Cursors(run / "agent.0.sqlite").advance("logs http://backend", 1)
+    age(run, 31)
+    spare = store_run(spare_path(run / "agent.0.sqlite").parent, finding())
+
+    def reasons(undelivered=False):
+        return [each.reason for each in prune(tmp_path, 86_400, undelivered, dry_run=False)]
+
+    assert reasons() == []
+    age(spare, 31)
+    assert reasons()[0].startswith("3 items are not delivered")
+    assert reasons(undelivered=True) == [None]
+    assert not run.exists() and not spare.parent.exists()
+    assert [each.host for each in survey([tmp_path]).evidence] == ["node-1"]
+
+
+def test_only_our_batches_go(tmp_path):
+    batches = store_run(tmp_path / "run") / "batches"
+    batches.mkdir()
+    for name in ("attempt0-training0-step3-rank1.safetensors", "mine.safetensors"):
+        (batches / name).write_text("data")
+
+    (result,) = prune(tmp_path, 0, undelivered=False, dry_run=False)
+
+    assert result.left == ["batches"] and files(tmp_path / "run") == {"batches", "batches/mine.safetensors"}
+
+
 def test_a_run_stays_if_its_summary_cannot_be_kept(tmp_path):
     store_run(tmp_path / "run", finding())
     (tmp_path / ".fleet").touch()
@@ -85,6 +115,8 @@ def test_nothing_is_left_of_a_real_run(tmp_path):
     env = {"RANKWATCH_RUN_ID": "real", "RANKWATCH_ON_FINDING": "true", "RANKWATCH_KEEP_BATCHES": 1}
     job = run_job(tmp_path, NAN, env=env)
     assert job.alarms() and cli("report", job.run.path).returncode == 0
+    assert list(job.run.path.glob("batches/*.safetensors"))
+    job.run.stores()[0].path.with_suffix(".errors.txt").write_text("Traceback")
     assert "is a run folder" in cli("prune", job.run.path, "--older-than", "0s").stderr
 
     cli("prune", job.runs, "--older-than", "0s")

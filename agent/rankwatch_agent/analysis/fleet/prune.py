@@ -11,10 +11,11 @@ from rankwatch.schema.agent import PRESENCE_SUFFIX, SIGNALS
 from rankwatch_agent.analysis.fleet.archive import Archive
 from rankwatch_agent.analysis.fleet.files import our_files, stamp, stores_in
 from rankwatch_agent.analysis.fleet.summary import summarise
+from rankwatch_agent.analysis.fleet.survey import forget_summary
 from rankwatch_agent.errors import CommandError
 from rankwatch_agent.store.reader import StoreReader
 from rankwatch_agent.store.run_folder import Run
-from rankwatch_agent.store.tables import STORE_SUFFIX
+from rankwatch_agent.store.spare import has_spare, remove_spare, spare_path
 
 _TABLES = {"records", "otlp", "findings", "senders"}
 
@@ -60,18 +61,25 @@ def _prune_run(folder: Path, before_ns: int, undelivered: bool, dry_run: bool) -
         yield Pruned(folder.name, False, reason="it is live")
         return
     freed = sum(path.stat().st_size for path in files)
-    left = sorted(path.name for path in set(folder.iterdir()).difference(files))
+    inner = {path.parent for path in files} - {folder}
+    emptied = [place for place in inner if set(place.iterdir()) <= set(files)]
+    left = sorted(path.name for path in set(folder.iterdir()).difference(files, emptied))
     if summary:
         # These say only "done". On a full disk, the summary needs their room.
         for path in files:
             if path.suffix == PRESENCE_SUFFIX:
                 path.unlink()
         Archive(folder.parent).keep(summary, like=stores[0])
-        # The stores go last: a prune that is interrupted knows the folder by them.
-        for path in sorted(files, key=lambda path: path.suffix == STORE_SUFFIX):
+        for path in set(files).difference(stores):
             path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            folder.rmdir()
+        # The stores go last: a prune that is interrupted knows the folder by them.
+        for path in stores:
+            remove_spare(path)
+            path.unlink(missing_ok=True)
+        forget_summary(folder)
+        for place in (*emptied, folder):
+            with contextlib.suppress(OSError):
+                place.rmdir()
     yield Pruned(folder.name, True, freed, left=left)
 
 
@@ -80,7 +88,7 @@ def _our_stores(folder: Path) -> list[Path]:
 
     def is_ours(path: Path) -> bool:
         if not path.stat().st_size:
-            return path.with_suffix(PRESENCE_SUFFIX).exists()
+            return path.with_suffix(PRESENCE_SUFFIX).exists() or has_spare(path)
         return {name for (name,) in StoreReader(path).query("SELECT name FROM sqlite_master")} >= _TABLES
 
     return [path for path in stores_in(folder) if path.is_file() and not path.is_symlink() and is_ours(path)]
@@ -88,13 +96,26 @@ def _our_stores(folder: Path) -> list[Path]:
 
 def _undelivered(store: Path) -> int:
     """What the destinations of its job have not had. A job with none has nothing waiting."""
+    cursors = _cursors(store)
+    waiting = _items_after(store, cursors)
+    if has_spare(store):
+        # No agent forwards from a spare; only `rankwatch flush` does.
+        waiting += _items_after(spare_path(store), dict.fromkeys(cursors, 0) | _cursors(spare_path(store)))
+    return waiting
+
+
+def _cursors(store: Path) -> dict[str, int]:
     try:
-        cursors = msgspec.json.decode(store.with_suffix(".cursors").read_bytes(), type=dict[str, int])
+        return msgspec.json.decode(store.with_suffix(".cursors").read_bytes(), type=dict[str, int])
     except FileNotFoundError:
-        return 0
+        return {}
     except msgspec.DecodeError as error:
         raise CommandError("what was delivered is not known: give --undelivered") from error
-    reader = StoreReader(store)
+
+
+def _items_after(store: Path, cursors: dict[str, int]) -> int:
+    if not cursors or not (reader := StoreReader(store)).format_version():
+        return 0
     furthest_behind = {
         signal: min(positions)
         for signal in SIGNALS

@@ -1,5 +1,6 @@
 """What the fleet needs to know of one run. `prune` keeps this when it deletes the rest."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from rankwatch.schema.agent import HALTED
 from rankwatch.schema.findings import Finding
-from rankwatch.schema.records import RankInfo
+from rankwatch.schema.history import Restored
+from rankwatch.schema.records import Event, RankInfo
+from rankwatch_agent.analysis.history import History, TrainingKey
 from rankwatch_agent.analysis.status import Status, StatusReader
 from rankwatch_agent.forward.blame import Weight, signature, weight
 from rankwatch_agent.store.run_folder import Run
@@ -18,8 +22,9 @@ FORMAT_VERSION = 1
 # A pod's host name, or one with a domain, means nothing to the scheduler.
 _NODE_NAMES = ("k8s.node.name", "slurm.node.name")
 
+# spoilt: it ran to its end with weights that cannot be trusted.
 # lost: its agents stopped, and did not see how it ended.
-State = Literal["running", "finished", "failed", "lost"]
+State = Literal["running", "finished", "spoilt", "halted", "failed", "lost"]
 # (attempt, rank) -> who it was.
 _Ranks = dict[tuple[int, int | None], RankInfo]
 
@@ -67,7 +72,7 @@ def summarise(folder: Path) -> RunSummary:
         format=FORMAT_VERSION,
         name=run.name,
         path=str(folder),
-        state=_state(status),
+        state=_state(run, status),
         started_ns=min((info.process_start_ns for info in ranks.values()), default=0),
         attempts=len({attempt for attempt, _ in ranks}),
         ranks=len(status.ranks),
@@ -80,18 +85,35 @@ def summarise(folder: Path) -> RunSummary:
     )
 
 
-def _state(status: Status) -> State:
+def _state(run: Run, status: Status) -> State:
     """That of the last attempt."""
     states = {rank.state for rank in status.ranks}
     if status.live and (not states or states - {"exited", "failed"}):
         return "running"
-    # A job that was halted, or that trained on NaNs, leaves in good order. One that hung may have gone on.
-    criticals = {
-        one.kind for one in status.findings if (one.severity, one.attempt) == ("critical", status.attempt)
-    }
-    if "failed" in states or criticals - {"hang"}:
-        return "failed"
-    return "finished" if states == {"exited"} else "lost"
+    has_alarm = any(finding.severity != "info" for finding in status.findings)
+    if has_alarm and _was_halted(run, status.attempt):
+        return "halted"
+    if states != {"exited"}:
+        return "failed" if "failed" in states else "lost"
+    return "spoilt" if has_alarm and _ends_spoilt(run, status) else "finished"
+
+
+def _was_halted(run: Run, attempt: int) -> bool:
+    return any(
+        source.attempt == attempt and isinstance(event, Event) and event.name == HALTED
+        for source, event in run.records(Event)
+    )
+
+
+def _ends_spoilt(run: Run, status: Status) -> bool:
+    # Other runs are not followed: each link of a chain of resumed runs would read all before it again.
+    restores = [
+        (source, record)
+        for source, record in run.records(Restored)
+        if isinstance(record, Restored) and record.saved.save.run == source.run
+    ]
+    history, last = History(run, records=restores), TrainingKey(status.attempt, status.training)
+    return last in history.spoilt or history.standing(last, 0, time.time_ns()).word == "spoilt"
 
 
 def _node(info: RankInfo) -> str:

@@ -101,10 +101,19 @@ def _read_run(folder: Path) -> RunSummary | str:
         return why_unread(folder, error)
 
 
+def _cache_of(folder: Path) -> Path:
+    return private_folder() / f"summary-{hashlib.blake2b(os.fsencode(folder), digest_size=12).hexdigest()}"
+
+
+def forget_summary(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        _cache_of(folder.resolve()).unlink()
+
+
 def _summary(folder: Path) -> RunSummary:
     # With this code's age, since another release may weigh the same findings differently.
     now: Stamp = [*stamp(folder), ("", 0, Path(__file__).stat().st_mtime_ns)]
-    cached = private_folder() / f"summary-{hashlib.blake2b(os.fsencode(folder), digest_size=12).hexdigest()}"
+    cached = _cache_of(folder)
     with contextlib.suppress(OSError, msgspec.DecodeError):
         then, summary = msgspec.json.decode(cached.read_bytes(), type=tuple[Stamp, RunSummary])
         if then == now:

@@ -74,6 +74,10 @@ class Forwarder:
         """Something is queued for a destination that has not refused our credentials."""
         return any(self._queued_for(lane) for lane in self.lanes if not _is_paused(lane))
 
+    def paused(self) -> set[str]:
+        """The names of the destinations that refuse our credentials."""
+        return {lane.destination.name for lane in self.lanes if _is_paused(lane)}
+
     def delivered(self, backlog: Backlog) -> dict[Signal, int]:
         """For each signal, the last row that no destination is waiting for."""
         destinations = [lane.destination for lane in self.lanes]

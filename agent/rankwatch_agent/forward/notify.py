@@ -28,6 +28,8 @@ MAX_CALLS = 5
 PERIOD_S = 600.0
 # A fault of the job strikes all ranks at once. Their agents get this long to say so, before one is blamed.
 HOLD_S = 1.0
+# Only hooks get it: it says nothing of the training.
+PAUSED_KIND = "forwarding_paused"
 _MAX_WAITING = 10_000
 _REMEMBERED = 50_000
 # Slack refuses a section of over 3,000 characters.
@@ -67,7 +69,26 @@ class Notifier:
         # New symptoms are no news, but a warning that has become critical is, and a tie that has been broken.
         is_proof = weight(finding) == "proof"
         key = (source.run, source.attempt, finding.id, finding.time_ns, finding.severity, is_proof)
-        if not self._hooks or finding.severity == "info" or key in self._announced:
+        if finding.severity != "info":
+            self._queue(key, source, finding)
+
+    def announce_pause(self, source: Source, destination: str) -> None:
+        """A backend that has refused the agent from the start knows nothing of it, and can raise no alert."""
+        finding = Finding(
+            kind=PAUSED_KIND,
+            severity="warning",
+            message=(
+                f"{destination} refuses the agent on {source.node}, so it gets no telemetry and raises no "
+                "alert. The data is kept: correct the address or credentials, then run `rankwatch flush`."
+            ),
+            id=f"{PAUSED_KIND} {destination}",
+            time_ns=time.time_ns(),
+            attempt=source.attempt,
+        )
+        self._queue((source.run, source.attempt, finding.id), source, finding)
+
+    def _queue(self, key: tuple[object, ...], source: Source, finding: Finding) -> None:
+        if not self._hooks or key in self._announced:
             return
         self._announced[key] = None
         if len(self._announced) > _REMEMBERED:

@@ -181,6 +181,7 @@ class Agent:
                 _log.exception("run %s met an error of the agent's own", attempt.source.run)
                 attempt.spool.commit()
         self._home.commit()
+        self._announce_pauses()
 
     def metrics_page(self) -> Callable[[], bytes] | None:
         if not (exposition := self.exposition):
@@ -197,6 +198,7 @@ class Agent:
             time.sleep(0.02)
 
     def close(self, has_successor: bool = False) -> None:
+        self._announce_pauses()
         self._services.notifier.close()
         self.forwarder.stop()
         for attempt in self.attempts.values():
@@ -206,6 +208,11 @@ class Agent:
 
     def forget(self, key: Key) -> None:
         self.attempts.pop(key).spool.close()
+
+    def _announce_pauses(self) -> None:
+        for destination in self.forwarder.paused():
+            for attempt in self.attempts.values():
+                self._services.notifier.announce_pause(attempt.source, destination)
 
     def _spools(self) -> set[Spool]:
         return {self._home, *(attempt.spool for attempt in list(self.attempts.values()))}

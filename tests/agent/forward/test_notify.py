@@ -21,6 +21,7 @@ from rankwatch_agent.forward.blame import weight
 from rankwatch_agent.forward.notify import Notifier
 from rig import REPO, clean_env, run_job, wait_until
 from rig.hooks import Receiver, finding
+from rig.peers import Backend
 
 NODE_0, NODE_1 = Source("run", 0, None, "node-0"), Source("run", 0, None, "node-1")
 
@@ -227,6 +228,18 @@ for step in range(6):
     optimizer.step()
 dist.barrier()
 """
+
+
+def test_a_backend_that_refuses_from_the_start_is_one_call_for_the_job(tmp_path, keep):
+    receiver, backend = keep(Receiver()), keep(Backend(lambda _: 401))
+    env = {WEBHOOK.variable: receiver.url, "OTEL_EXPORTER_OTLP_ENDPOINT": backend.url}
+
+    job = run_job(tmp_path, NAN_ON_TWO_NODES, ranks=2, nodes=2, env=env)
+
+    wait_until(lambda: not job.run.live, "the agents to end")
+    (body,) = [body for body in receiver.taken if body["kind"] != "non_finite"]
+    assert (body["kind"], body["severity"], body["faulty_hosts"]) == ("forwarding_paused", "warning", [])
+    assert backend.url.removeprefix("http://") in body["text"]
 
 
 def test_a_real_job_on_two_nodes_calls_each_hook_once_and_stores_no_url(tmp_path, keep):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from rankwatch.identity.launchers import launcher_placement
+from rankwatch.identity.resource import KUBERNETES_NODE, kubernetes_attributes
 from rankwatch_agent.errors import CommandError
 from rankwatch_agent.preflight.worker import Call, Worker
 
@@ -50,7 +51,9 @@ def find_placement(environ: Mapping[str, str]) -> Placement:
             raise CommandError(f"{name}: expected a whole number, not {value!r}")
         return int(value)
 
-    host = environ.get("SLURMD_NODENAME") or socket.gethostname()
+    # The name that a scheduler knows, and that `fleet` gives the node's runs.
+    pods_node = kubernetes_attributes().get(KUBERNETES_NODE)
+    host = environ.get("SLURMD_NODENAME") or str(pods_node or socket.gethostname())
     placed = launcher_placement(environ)
     # A launcher that does not say how many processes share a node starts one on each.
     per_node = placed.local_world_size or 1

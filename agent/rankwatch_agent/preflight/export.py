@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from rankwatch.export import otlp
-from rankwatch.identity.rank import configured_resource
+from rankwatch.identity.resource import TELEMETRY_SDK, configured_resource, kubernetes_attributes
 from rankwatch.schema.agent import Signal
 from rankwatch.schema.findings import Finding
 from rankwatch.schema.preflight import CHECK_EVENT, DURATION, FAILED
@@ -13,7 +13,7 @@ from rankwatch.settings.core import AGENT, TOKEN
 from rankwatch.settings.load import Settings
 from rankwatch_agent.forward.destinations import Destination, checked_destinations
 from rankwatch_agent.forward.forwarder import retry_delay_s
-from rankwatch_agent.forward.lane import transport_for
+from rankwatch_agent.forward.transports import transport_for
 from rankwatch_agent.otlp.counters import reading
 from rankwatch_agent.preflight.results import Check, Report
 
@@ -52,7 +52,8 @@ def export(report: Report, destinations: list[Destination]) -> list[str]:
     if not destinations:
         return []
     node, host = report.checks[0].node, report.checks[0].host
-    resource = {**configured_resource(), "host.name": host, "service.instance.id": f"preflight-{node}"}
+    own = {"host.name": host, "service.instance.id": f"preflight-{node}"}
+    resource = {**TELEMETRY_SDK, **kubernetes_attributes(), **configured_resource(), **own}
     source = Source("preflight", 0, None, node)
     made = [check for check in report.checks if check.status != "not_checked"]
     readings = [reading(FAILED, float(check.status == "fail"), check.name, check.device) for check in made]

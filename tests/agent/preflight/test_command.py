@@ -49,10 +49,11 @@ def test_a_healthy_node_passes_under_torchrun_and_enters_the_history(tmp_path):
 
 def test_wrong_bits_fail_each_check_and_go_out_over_otlp(tmp_path):
     with MockAgent() as backend:
-        env = faulty("wrong", OTEL_EXPORTER_OTLP_ENDPOINT=f"http://{backend.address}")
+        in_a_pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "K8S_NODE_NAME": "node-7"}
+        env = faulty("wrong", OTEL_EXPORTER_OTLP_ENDPOINT=f"http://{backend.address}", **in_a_pod)
         ran = cli("preflight", *BRIEF, "--json", "--exclude-file", "bad.txt", env=env, cwd=tmp_path)
 
-    host, report = socket.gethostname(), json.loads(ran.stdout)
+    host, report = "node-7", json.loads(ran.stdout)
     checks = by_name(report)
     assert (ran.returncode, report["verdict"]) == (1, "fail")
     assert checks.pop("matmul float32")["status"] == "pass"

@@ -478,6 +478,22 @@ def test_light_and_dark_follow_the_system_and_the_button(show, faulty):
 
 
 @pytest.mark.servers
+def test_a_chart_keeps_its_scale_through_a_screenshot_of_the_whole_page(show, faulty):
+    """The browser makes the page one pixel wide for a moment."""
+    page = show(faulty[1])
+    ticks = "[...chart.querySelectorAll('[class^=y][class$=tick] text')].map(each => each.textContent)"
+    charts = ("curves", "vital-signs")
+    first = [drawn(page, chart, ticks) for chart in charts]
+
+    for width in (1, 1240):
+        page.set_viewport_size({"width": width, "height": 900})
+        page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+    assert [drawn(page, chart, ticks) for chart in charts] == first
+    assert all(len(each) > 4 for each in first)
+
+
+@pytest.mark.servers
 def test_users_text_is_shown_as_text(show, with_markup):
     page = show(with_markup)
 

@@ -97,7 +97,7 @@ def _readable(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
         shown = {}
         for key, item in value.items():
-            bare = str(key).removesuffix("_ns")
+            bare = str(key).removesuffix("_ns").removesuffix("_seconds")
             shown[key if bare in value else bare] = _readable(item, str(key))
         return shown
     if isinstance(value, list | tuple):

@@ -74,7 +74,7 @@ function drawPanels(element, allPanels, heights, type) {
     layout.yaxis20 = { overlaying: "y", range: [-1, 0.06], visible: false, fixedrange: true };
     for (const part of parts.filter((part) => has(part, "notFinite"))) {
       const [x, y] = part.series.notFinite;
-      const marker = { symbol: "x-thin", size: 7, line: { width: 1.5, color: part.tone } };
+      const marker = { symbol: "x-thin", size: 7, line: { width: 1.5, color: parts.length > 1 ? part.tone : colour("critical") } };
       traces.push({ x, y, name: "loss not finite", yaxis: "y20", mode: "markers", marker, hoverinfo: "name" });
     }
   }

@@ -25,7 +25,9 @@ for (const chart of charts) {
   section.addEventListener("change", (event) => (event.target.id === "line" ? redrawAll() : redraw(chart)));
   chart.element.addEventListener("keydown", (event) => onKey(chart.element, event));
 }
-addEventListener("resize", () => charts.filter((chart) => chart.isWanted && chart.width !== chart.element.clientWidth).forEach(redraw));
+// A screenshot of the whole page leaves a chart no width for a moment, and Plotly would then lose its scale.
+const hasNewWidth = (chart) => chart.isWanted && ![0, chart.width].includes(chart.element.clientWidth);
+addEventListener("resize", () => charts.filter(hasNewWidth).forEach(redraw));
 
 function setTheme(isDark) {
   root.dataset.theme = isDark ? "dark" : "light";

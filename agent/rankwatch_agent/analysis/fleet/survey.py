@@ -23,7 +23,7 @@ from rankwatch_agent.preflight.pairing import blames_either_side
 from rankwatch_agent.preflight.results import Report
 
 # A run that takes this long to read is remembered until its stores change.
-CACHE_FROM_S = 0.05
+CACHE_FROM_S = 0.005
 _RUNS_PER_PROCESS = 32
 _MAX_PROCESSES = 8
 

@@ -41,7 +41,7 @@ def unread_lines(path: Path) -> list[str]:
         tags = _YAML_TAG.findall(text) if path.suffix.lower() in (".yaml", ".yml") else []
         return {UNREAD: tags + sorted(f"{name}: {{}}" for name in _EMPTY_MAPPING.findall(text))}
 
-    return read_config_file(path, find)[UNREAD]
+    return read_config_file(path, find).get(UNREAD, [])
 
 
 def unread_digest(lines: list[str]) -> dict[str, str]:

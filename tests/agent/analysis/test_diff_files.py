@@ -51,6 +51,16 @@ def test_every_form_reads_like_the_clean_one(tmp_path, name, saved):
     assert sorted(differing("other.json")) == ["batch_size", "learning_rate", "name"]
 
 
+@pytest.mark.parametrize("name", FORMS)
+def test_an_empty_file_sets_nothing(tmp_path, name):
+    (tmp_path / name).write_text(FORMS[name])
+    (empty := tmp_path / f"empty-{name}").write_text("\n")
+
+    differences = explain(open_side(tmp_path / name), open_side(empty)).differences
+
+    assert {each.name: each.b for each in differences}["learning_rate"] is None
+
+
 def test_a_cluster_launch_script():
     script = """#!/bin/bash
 #SBATCH --nodes=4  # for now

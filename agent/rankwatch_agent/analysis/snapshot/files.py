@@ -78,7 +78,8 @@ def _read_written(paths: Sequence[Path]) -> tuple[Sections, list[str]]:
     configs = [path for path in paths if path.suffix.lower() in _CONFIG_SUFFIXES and path != script]
     for path in paths:
         if path.suffix.lower() in SHELL_SUFFIXES:
-            shell = read_config_file(path, lambda text: {"script": ShellScript(text)})["script"]
+            shell = ShellScript("")
+            shell = read_config_file(path, lambda text: {"script": ShellScript(text)}).get("script", shell)
             settings = shell.settings
             unread += shell.unread
             configs += take_config_files(settings, path.parent) + take_config_files(settings, Path.cwd())

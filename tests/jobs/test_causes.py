@@ -18,6 +18,7 @@ NAN = """
         model = Gpt(**options)
         mlp = model.h[1].mlp
         called = prepare(model)
+        torch.manual_seed(RANK)
         optimizer = torch.optim.AdamW(model.parameters())
         for step in range(22):
             for micro_batch in range(3):
@@ -48,16 +49,18 @@ def test_a_nan_is_traced_to_its_module_in_both_passes_also_under_checkpointing(t
     found = nans_of(run_job(tmp_path, f"{NAN}\n    {trainings}"))
 
     assert list(map(place, found)) == [("forward", "h.1", "h.1.mlp"), ("backward", "h.1", "h.1.mlp")] * 2
-    assert "in h.1.mlp of block h.1 (after h.1.mlp.c_fc and before h.1.mlp.c_proj)" in found[0].message
+    assert "in h.1.mlp of block h.1 (after its c_fc and before its c_proj)" in found[0].message
     assert "its inputs and weights were finite" in found[0].message
     assert found[0].evidence["samples"] == [{"rank": 0, "micro_batch": 1, "position": 61}]
     assert found[1].evidence["samples"] == found[0].evidence["samples"]
 
 
 def test_a_nan_is_traced_on_its_own_rank(tmp_path):
-    script = (
-        f"{NAN}\n    dist.init_process_group('gloo'); train(0, nn.parallel.DistributedDataParallel); finish()"
-    )
+    script = f"""{NAN}
+    dist.init_process_group("gloo")
+    train(0, lambda model: nn.parallel.DistributedDataParallel(model, broadcast_buffers=False))
+    finish()
+    """
     (found,) = nans_of(run_job(tmp_path, script, ranks=2))
 
     assert (found.ranks, place(found)) == ([1], ("backward", "h.1", "h.1.mlp"))
@@ -131,7 +134,7 @@ def test_the_samples_behind_a_spike_and_a_nan_are_named_and_kept(tmp_path):
             {"rank": 0, "micro_batch": 1, "position": 101, "indices": indices}
         ]
         assert ", ".join(map(str, indices)) in finding.message
-    assert "because batch.0 of micro-batch 1 is not" in nan.message
+    assert "micro-batch 1 came with a NaN or an infinity in batch.0" in nan.message
     assert load_file(job.run.path / spike.evidence["batch_files"][0])["1.batch.1"][1] == 3000
 
 
@@ -186,6 +189,88 @@ def test_a_slow_fetch_and_a_leak_are_explained_and_status_shows_the_vital_signs(
     assert status["goodput"]["seconds"]["unattributed"] > 80 * 0.03
 
 
+def test_running_out_of_memory_says_that_it_had_been_growing(tmp_path):
+    script = """
+        import resource, time
+        from rig.training import *
+
+        model, _, optimizer = set_up()
+        leak = []
+        for step in range(1000):
+            if step == 4:
+                mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+                resource.setrlimit(resource.RLIMIT_AS, (mapped + 600_000_000, resource.RLIM_INFINITY))
+            train_step(model, optimizer, *batch(step))
+            leak.append(torch.ones(2_500_000))
+            time.sleep(0.04)
+    """
+    growth, failure = found = run_job(tmp_path, script, check=False).alarms()
+
+    print(*(each.message for each in found), sep="\n")
+    assert (growth.kind, failure.kind) == ("memory_growth", "rank_failure")
+    assert growth.evidence["runs_out_near_step"] == pytest.approx(failure.step, abs=15)
+    assert "Its host memory had grown by 10 MB a step" in failure.message
+
+
+@pytest.mark.frameworks
+def test_evaluation_saves_compilation_and_a_growing_batch_are_no_slowdown(tmp_path):
+    script = """
+        from rig.small_gpt import *
+        from rig.training import *
+
+        model = Gpt(width=64, layers=2)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        for step in range(260):
+            if step == 160:
+                model.h[0].compile(backend="aot_eager", dynamic=False)
+            rows, length = (4, 8) if step < 180 else (32, 8) if step < 220 else (32, 32)
+            model(*text(rows, length)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if 60 <= step < 110:
+                with torch.no_grad():
+                    sum(model(*text(32)) for _ in range(8))
+            elif 110 <= step < 160:
+                torch.save([model.state_dict(), torch.zeros(4_000_000)], "latest.pt")
+    """
+    job = run_job(tmp_path, script)
+
+    assert job.alarms() == []
+    assert {each.evidence["rule"] for each in job.findings() if each.kind == "slowdown"} <= {"crowded_cpu"}
+
+
+def test_following_a_micro_batch_takes_few_calls_and_keeps_no_loader_alive(tmp_path):
+    script = """
+        import collections, weakref
+        from rig.small_gpt import *
+        from rig.training import *
+
+        def count(frame, event, _):
+            if event == "call" and "/causes/" in frame.f_code.co_filename:
+                calls[-1][frame.f_code.co_name] += 1
+
+        model, calls = Gpt(layers=4), []
+        optimizer = torch.optim.AdamW(model.parameters())
+        rows = torch.utils.data.TensorDataset(*torch.randint(VOCABULARY, (2, 160, 8)))
+        batches = iter(torch.utils.data.DataLoader(rows, 4))
+        for step in range(40):
+            calls.append(collections.Counter())
+            sys.setprofile(count)
+            model(*next(batches)).backward()
+            optimizer.step()
+            sys.setprofile(None)
+            optimizer.zero_grad()
+        assert next(batches, None) is None
+        batches = weakref.ref(batches)
+        finish(calls=sorted(calls, key=collections.Counter.total)[20], is_freed=batches() is None)
+    """
+    result = run_job(tmp_path, script).result()
+
+    assert result["calls"].pop("_on_return") == 4
+    assert sum(result["calls"].values()) <= 10, result
+    assert result["is_freed"]
+
+
 SHARDED = """
     import time
     from torch.distributed.device_mesh import init_device_mesh
@@ -195,50 +280,49 @@ SHARDED = """
     from rig.training import *
 
     def slow_layer(*_):
-        time.sleep(0.1 * RANK)
+        time.sleep(0.3 * RANK)
 
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    model, mesh = Gpt(layers=2), init_device_mesh("cpu", (2,))
-    called = model
-    optimizer_is_slow = sys.argv[1] == "optimizer"
-    if sys.argv[1] == "fsdp":
-        for module in (*model.h, model):
-            fully_shard(module, mesh=mesh)
-    elif sys.argv[1] == "tensor":
-        for block in model.h:
-            plan = {"c_fc": parallel.ColwiseParallel(), "c_proj": parallel.RowwiseParallel()}
-            parallel.parallelize_module(block.mlp, mesh, plan)
-    else:
-        called = nn.parallel.DistributedDataParallel(model)
+    (kind, where), model, mesh = sys.argv[1:], Gpt(layers=2), init_device_mesh("cpu", (2,))
+    called = nn.parallel.DistributedDataParallel(model) if kind == "ddp" else model
+    for module in (*model.h, model) if kind == "fsdp" else ():
+        fully_shard(module, mesh=mesh)
+    for block in model.h if kind == "tensor" else ():
+        plan = {"c_fc": parallel.ColwiseParallel(), "c_proj": parallel.RowwiseParallel()}
+        parallel.parallelize_module(block.mlp, mesh, plan)
+    torch.manual_seed(RANK * (kind != "tensor"))
     optimizer = torch.optim.AdamW(model.parameters())
-    if optimizer_is_slow:
+    if where == "optimizer":
         optimizer.register_step_pre_hook(slow_layer)
-    elif sys.argv[1] == "backward":
-        model.wte.weight.register_hook(slow_layer)
+    elif where == "backward":
+        model.h[1].attn.register_full_backward_hook(slow_layer)
     else:
         model.h[1].attn.register_forward_hook(slow_layer)
-    for step in range(36):
+    for step in range(26):
         called(*text()).backward()
         optimizer.step()
         optimizer.zero_grad()
     finish()
 """
+SLOW = pytest.mark.frameworks
 
 
 @pytest.mark.parametrize(
-    ("where", "words"),
+    ("kind", "where", "words"),
     [
-        ("fsdp", "train.py:10 slow_layer, in the forward pass"),
-        ("tensor", "train.py:10 slow_layer, in the forward pass"),
-        ("optimizer", "more than peers in the optimizer"),
-        ("backward", "more than peers in the forward and backward pass"),
+        ("fsdp", "forward", "train.py:10 slow_layer, in the forward pass"),
+        # The peer waits in its next forward pass, where DDP broadcasts the buffers.
+        ("ddp", "optimizer", "more than peers in the optimizer"),
+        pytest.param("ddp", "backward", "more than peers in the backward pass", marks=SLOW),
+        pytest.param("fsdp", "backward", "train.py:10 slow_layer, in the backward pass", marks=SLOW),
+        pytest.param("fsdp", "optimizer", "in the optimizer", marks=SLOW),
+        pytest.param("tensor", "forward", "train.py:10 slow_layer, in the forward pass", marks=SLOW),
     ],
 )
-def test_a_slow_rank_is_told_from_those_that_wait_for_it(tmp_path, where, words):
-    job = run_job(tmp_path, SHARDED, where, ranks=2)
-    (found,) = [each for each in job.alarms() if each.kind == "straggler"]
+def test_a_slow_rank_is_told_from_those_that_wait_for_it(tmp_path, kind, where, words):
+    (found,) = run_job(tmp_path, SHARDED, kind, where, ranks=2).alarms()
 
-    print([each.message for each in job.findings()])
-    assert found.ranks == [1]
+    print(found.message)
+    assert (found.kind, found.ranks) == ("straggler", [1])
     assert words in found.message

@@ -192,7 +192,7 @@ TORCH = {
     module: """
         _buffers _compiled_call_impl _forward_hooks _forward_pre_hooks _load_from_state_dict
         _load_state_dict_post_hooks _load_state_dict_pre_hooks _modules _non_persistent_buffers_set
-        _parameters
+        _parameters _wrapped_call_impl
     """,
     output: "_backward_hooks _post_accumulate_grad_hooks _version",
     lambda: output().grad_fn: "_raw_saved_mat1 _sequence_nr",

@@ -56,9 +56,10 @@ class Series:
         points = [each for each in self._thinned if each.done < self.latest[0].done] + list(self.latest)
         if points[-1].used - min(each.used for each in points) < LEAST_BYTES:
             return None
+        everything = points
         while len(points) >= _PARTS:
             if found := _steady(points):
-                return found
+                return None if _is_tailing_off(everything, found) else found
             since = points[0].done + (points[-1].done - points[0].done) / 8
             points = [each for each in points if each.done > since]
         return None
@@ -79,9 +80,18 @@ def _steady(points: Sequence[_Point]) -> Growth | None:
         (later.used - each.used) / (later.done - each.done) for each, later in itertools.pairwise(floors)
     ]
     has_levelled = last.used - floors[-1].used < 0.5 * rate * (last.done - floors[-1].done)
-    if has_levelled or min(rates) < 0.5 * rate or rates[-1] < 0.7 * rate:
+    is_slowing = rates[-1] < 0.7 * rate or sum(rates[-2:]) < 0.85 * sum(rates[:2])
+    if has_levelled or is_slowing or min(rates) < 0.5 * rate:
         return None
     return Growth(rate, last.done - first.done, last.time_s - first.time_s, last.step, last.used)
+
+
+def _is_tailing_off(points: Sequence[_Point], latest: Growth) -> bool:
+    """It grew faster before, and for too long to have been warming up."""
+    began = points[-1].done - latest.steps
+    before = [each for each in points if began - latest.steps <= each.done <= began]
+    steps = before[-1].done - before[0].done
+    return 2 * steps > latest.steps and before[-1].used - before[0].used > 1.3 * latest.bytes_per_step * steps
 
 
 class MemoryTrends:

@@ -10,7 +10,7 @@ def account(origin: NonFiniteOrigin, weights_finite: bool | None) -> tuple[str, 
     """What happened, and advice. `weights_finite` is what the step's own reading of the weights says."""
     batch = f"micro-batch {origin.micro_batch}"
     if origin.arose_in == "batch":
-        return f"the loss is not finite because {origin.tensor} of {batch} is not", "Look at that data."
+        return f"{batch} came with a NaN or an infinity in {origin.tensor}", "Look at that data."
     if origin.tensor:
         advice = "Resume from a checkpoint saved before this step."
         return f"the loss of {batch} is not finite because the weight {origin.tensor} is not", advice
@@ -46,7 +46,14 @@ def _where(origin: NonFiniteOrigin) -> str:
     place = f", in {inner}" if inner else ""
     if origin.block and inner != origin.block:
         place += f" of block {origin.block}"
-    sides = [f"{word} {name}" for word, name in (("after", origin.after), ("before", origin.before)) if name]
-    if not sides or (inner in (origin.after, origin.before) and inner):
-        return place
-    return f"{place} ({' and '.join(sides)})" if place else f", {' and '.join(sides)}"
+    sides = {"after": origin.after, "before": origin.before}
+    if not inner:
+        return ", " * any(sides.values()) + " and ".join(
+            f"{word} {name}" for word, name in sides.items() if name
+        )
+    own = [
+        f"{word} its {name.removeprefix(f'{inner}.')}"
+        for word, name in sides.items()
+        if name and name.startswith(f"{inner}.")
+    ]
+    return f"{place} ({' and '.join(own)})" if own else place

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rankwatch.schema.causes import StackSamples
 from rankwatch.schema.checkpoints import LOAD, SAVE
-from rankwatch.schema.liveness import COMPILE, CPU_WAIT, EVALUATION, GC, Frame
+from rankwatch.schema.liveness import COMPILE, CPU_RUN, CPU_WAIT, EVALUATION, GC, Frame
 from rankwatch.schema.steps import BACKWARD, COMPILED, DATA, FORWARD, OPTIMIZER, UNATTRIBUTED, StepRecord
 from rankwatch_agent.detect.job import Job
 
@@ -28,8 +28,8 @@ PARTS = {
 BEFORE_FORWARD = "before the forward pass"
 _LEAST_SAMPLES = 5
 
-# The step on which a straggler was last reported in a training.
-straggler_reports: "weakref.WeakKeyDictionary[Job, int]" = weakref.WeakKeyDictionary()
+# The step on which a straggler was last reported in a training, and its ranks.
+straggler_reports: "weakref.WeakKeyDictionary[Job, tuple[int, list[int]]]" = weakref.WeakKeyDictionary()
 
 
 class Pace(NamedTuple):
@@ -38,11 +38,17 @@ class Pace(NamedTuple):
     seconds: float
     # Summed over the ranks, since each holds up the others.
     cpu_wait_s: float
+    cpu_run_s: float
     gc_s: float
     # Grows at least as fast as the arithmetic does. Zero where the input is not seen.
     work: float
     # A row for each rank, and a column for each of PARTS.
     parts: NDArray[np.float64]
+
+    @property
+    def crowding(self) -> float:
+        """How many times as long as on a free CPU the training threads took for their work."""
+        return 1 + self.cpu_wait_s / self.cpu_run_s if self.cpu_run_s else 1.0
 
     @classmethod
     def of_step(cls, records: Sequence[StepRecord]) -> "Pace":
@@ -55,6 +61,7 @@ class Pace(NamedTuple):
         return cls(
             min(each.duration_s for each in records),
             sum(each.seconds.get(CPU_WAIT, 0.0) for each in records),
+            sum(each.seconds.get(CPU_RUN, 0.0) for each in records),
             max(each.seconds.get(GC, 0.0) for each in records),
             max(sizes),
             np.array(parts),

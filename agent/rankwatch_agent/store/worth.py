@@ -1,6 +1,7 @@
 """What each type of record is worth keeping for."""
 
 from rankwatch.schema.agent import PackedSteps
+from rankwatch.schema.causes import StackSamples
 from rankwatch.schema.environment import StepInputs
 from rankwatch.schema.hardware import GpuHealth, Headroom
 from rankwatch.schema.integrity import LocalGradientNorm, Repeats, RestingParameters
@@ -17,6 +18,7 @@ PERIODIC: tuple[type[Record], ...] = (
     Reading,
     Repeats,
     RestingParameters,
+    StackSamples,
     StepInputs,
 )
 # They grow with the number of steps. All others, such as saves and names, tell the run's history.

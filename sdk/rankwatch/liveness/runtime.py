@@ -1,6 +1,6 @@
 """What only a framework can say about where a rank's time goes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from rankwatch.schema.liveness import Collective, DevicePlace
 
@@ -15,6 +15,10 @@ class Runtime:
     def collectives(self) -> list[Collective] | None:
         """Where this rank stands in each group. None while collectives advance."""
         return []
+
+    def is_in_collective(self, files: Iterable[str]) -> bool:
+        """Whether a thread waits for other ranks, by the files of its stack, innermost first."""
+        return False
 
     def collective_timeout_s(self) -> float | None:
         return None

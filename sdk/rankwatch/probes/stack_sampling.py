@@ -10,7 +10,7 @@ from collections import Counter, deque
 from types import FrameType
 
 from rankwatch.liveness.page import PHASE, PHASES
-from rankwatch.liveness.stacks import stack_of, users_frame
+from rankwatch.liveness.stacks import is_standard_library, stack_of, users_frame
 from rankwatch.safety.guard import guarded
 from rankwatch.schema.causes import Place, StackSamples
 from rankwatch.schema.liveness import Frame
@@ -28,12 +28,7 @@ _SLOW_PERIODS, _SLOWER = 5, 1.2
 _UNATTRIBUTED, _LEAST_GAP_S = 0.2, 0.01
 _REST_S = 30.0
 _FIRST_STEP, _STEPS_APART = 8, 1024
-# A thread whose innermost Python frame is in one of these waits for other ranks.
-_COLLECTIVES = tuple(
-    os.path.join("torch", "distributed", name)
-    for name in ("distributed_c10d.py", "_functional_collectives.py")
-)
-_OPERATOR_CALL = os.path.join("torch", "_ops.py")
+_TORCH = f"{os.sep}torch{os.sep}"
 
 
 class StackSampling:
@@ -92,11 +87,15 @@ class StackSampling:
                 # Uneven, so as not to keep step with the loop.
                 time.sleep(interval_s * (0.5 + seen.total() * 0.618 % 1))
                 frames = _frames(sys._current_frames().get(thread))
-                seen[None if _waits(frames) else (recorder.progress[PHASE], frames)] += 1
+                seen[
+                    None
+                    if recorder.runtime.is_in_collective(file for file, _, _ in frames)
+                    else (recorder.progress[PHASE], frames)
+                ] += 1
             samples, waiting = seen.total(), seen.pop(None, 0)
             places: Counter[tuple[str, Frame]] = Counter()
             for key, count in seen.items():
-                if key and (frame := users_frame(stack_of(key[1]))):
+                if key and (frame := _telling_frame(stack_of(key[1]))):
                     places[PHASES[key[0]], frame] += count
             if samples:
                 commonest = [
@@ -111,6 +110,15 @@ class StackSampling:
                         places=commonest,
                     )
                 )
+
+
+def _telling_frame(stack: list[Frame]) -> Frame | None:
+    """The user's line, unless that only starts a trainer: then the innermost outside torch and Python."""
+    own = users_frame(stack)
+    inside = stack[: stack.index(own)] if own else []
+    if any(each.file.endswith(f"{os.sep}trainer.py") for each in inside):
+        return next((each for each in inside if not (_TORCH in each.file or is_standard_library(each))), own)
+    return own
 
 
 def _has_gaps(step: Step) -> bool:
@@ -128,8 +136,3 @@ def _frames(frame: FrameType | None) -> tuple[tuple[str, int, str], ...]:
         found.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
         frame = frame.f_back
     return tuple(found)
-
-
-def _waits(frames: tuple[tuple[str, int, str], ...]) -> bool:
-    innermost = next((file for file, _, _ in frames if not file.endswith(_OPERATOR_CALL)), "")
-    return innermost.endswith(_COLLECTIVES)

@@ -1,6 +1,7 @@
 """Picks the steps whose samples are worth sending. Its bars are below the agent's, which alone judges."""
 
 import math
+from collections import deque
 from typing import Literal
 
 from rankwatch.schema.steps import StepRecord
@@ -8,7 +9,7 @@ from rankwatch.schema.steps import StepRecord
 Height = Literal["", "rise", "leap"]
 
 _WEIGHT = 1 / 32
-_LEAST_HISTORY = 8
+_LEAST_HISTORY, _LATEST = 8, 16
 # In mean deviations of the logarithm.
 _RISE, _LEAP = 2.5, 6.0
 
@@ -44,7 +45,7 @@ class StandingOut:
     def _begin(self, training: int) -> None:
         self._training = training
         self._levels = _Level(1.15), _Level(4.0), _Level(20.0)
-        self._last_loss = math.inf
+        self._losses: deque[float] = deque(maxlen=_LATEST)
         self._was_finite = True
 
     def judge(self, training: int, record: StepRecord) -> Height:
@@ -53,13 +54,15 @@ class StandingOut:
         if record.skipped:
             return ""
         values = record.loss, record.gradient_norm, record.local_gradient_norm
-        is_finite = not record.non_finite_local_gradient and all(math.isfinite(each or 0) for each in values)
+        is_finite = not record.non_finite_local_gradient and math.isfinite(sum(filter(None, values)))
         was_finite, self._was_finite = self._was_finite, is_finite
         if not is_finite:
             return "leap" if was_finite else ""
-        heights = {level.height(value) for level, value in zip(self._levels, values, strict=True)}
+        heights = set(map(_Level.height, self._levels, values))
         # While the loss falls, its mean lags far above it.
-        last, self._last_loss = self._last_loss, record.loss or math.inf
-        if "leap" in heights or (record.loss or 0) >= max(1.8 * last, last + 0.8):
+        loss, latest = record.loss or 0.0, self._losses
+        has_doubled = latest and loss >= max(1.8 * latest[-1], latest[-1] + 0.8) and loss > max(latest)
+        latest.append(loss)
+        if "leap" in heights or has_doubled:
             return "leap"
         return "rise" if "rise" in heights else ""

@@ -15,7 +15,7 @@ def observed(
     original: Callable[..., Any], part: str, observer: Observer, bypassed: Callable[[], bool] | None = None
 ) -> Callable[..., Any]:
     """`original` is called exactly once, and its result or exception passes through unchanged."""
-    ours: _LeftBehind | None = _LeftBehind(observer)
+    ours: LeftBehind | None = LeftBehind(observer)
 
     # The guard is written out: on every step, a call that finds the caches cold costs microseconds.
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -70,7 +70,7 @@ def on_success(then: Callable[[Any], None]) -> Callable[[Any], None]:
     return lambda outcome: None if isinstance(outcome, BaseException) else then(outcome)
 
 
-class _LeftBehind(functools.partial):
+class LeftBehind(functools.partial):
     """cloudpickle copies a wrapper that has no importable name. All that it has of ours is in here, and
     becomes None in the copy, which therefore loads without rankwatch."""
 

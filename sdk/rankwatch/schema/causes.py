@@ -28,6 +28,8 @@ class NonFiniteOrigin(msgspec.Struct, omit_defaults=True):
     weights_finite: bool | None = None
     # The batch's tensor or the weight that is not finite.
     tensor: str | None = None
+    # In backward: the weight nearest the origin whose gradient is not finite.
+    gradient: str | None = None
     compiled_whole: bool = False
 
 

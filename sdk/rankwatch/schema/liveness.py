@@ -10,6 +10,8 @@ from rankwatch.schema.records import Record
 GC, COMPILE, EVALUATION = "gc", "compile", "evaluation"
 # Ready to run, but given no core: in the whole step, and where known before its first forward pass.
 CPU_WAIT, INPUT_CPU_WAIT = "cpu_wait", "input_cpu_wait"
+# The time in which it had one.
+CPU_RUN = "cpu_run"
 # Where a process is before its first step: inside `init_process_group`, or after it.
 JOINING, START_UP = "joining", "start-up"
 STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")

@@ -65,6 +65,7 @@ def test_every_second_of_a_run_that_failed_and_resumed_is_accounted_for(tmp_path
         "stalls": 17 + 5,
         "repeated": 19,
         "down": 47,
+        "unattributed": 0,
     }
     assert (result.wall_s, result.repeated_steps, result.fraction) == (275, 19, pytest.approx(100 / 275))
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from rankwatch.schema.causes import StackSamples
 from rankwatch.schema.records import Axis
 from rankwatch.schema.steps import StepRecord
 from rig.simulated_job import SimulatedJob
@@ -19,15 +20,16 @@ def times(input_ms=1.0, forward_ms=30.0, **overlapping_ms):
     }
 
 
-def stragglers(times_of, ranks=4, steps=60, **options):
+def stragglers(times_of, ranks=4, steps=60, profile_of=lambda rank, step: None, **options):
     job = SimulatedJob(ranks, **options)
     for step in range(steps):
         job.tell(
             {
-                rank: StepRecord(step=step, start_ns=0, end_ns=1, **times_of(rank, step))
+                rank: StepRecord(step=step, **{"start_ns": 0, "end_ns": 1, **times_of(rank, step)})
                 for rank in range(ranks)
             }
         )
+        job.tell({rank: profile for rank in range(ranks) if (profile := profile_of(rank, step))})
         job.wait(0.1)
     return [(found.ranks, found.evidence["pattern"], found.evidence["cause"]) for found in job.finish()]
 
@@ -83,3 +85,28 @@ def test_noise_and_a_crowded_cpu_stay_quiet(seed):
 
 def test_a_rank_that_saves_on_every_step_is_left_to_goodput():
     assert stragglers(lambda rank, _: times(200, save=199) if rank == 0 else times()) == []
+
+
+@pytest.mark.parametrize(
+    ("late_start_ms", "named"), [(80, ([1], "steady", "optimizer")), (0, ([0], "steady", "compute"))]
+)
+def test_clocks_tell_a_slow_optimizer_from_one_that_waits_for_a_slow_pass(late_start_ms, named):
+    """The durations are the same: rank 0 is long in its forward pass, and rank 1 in its optimizer."""
+
+    def times_of(rank, _):
+        if rank == 0:
+            return times(forward_ms=110, optimizer=2)
+        return {**times(optimizer=82), "start_ns": late_start_ms * 10**6}
+
+    assert stragglers(times_of, ranks=2) == [named]
+
+
+@pytest.mark.parametrize(("cpu_wait_ms", "named"), [(0, [([2], "steady", "compute")]), (60, [])])
+def test_the_rank_that_stands_least_in_collectives_is_named_unless_it_lacks_a_core(cpu_wait_ms, named):
+    def times_of(rank, _):
+        return {**times(cpu_wait=cpu_wait_ms * (rank == 2)), "end_ns": 10**8}
+
+    def profile_of(rank, step):
+        return StackSamples(step - 10, step, 100, 10 if rank == 2 else 60, []) if step in (30, 40) else None
+
+    assert stragglers(times_of, profile_of=profile_of) == named

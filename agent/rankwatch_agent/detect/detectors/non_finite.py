@@ -194,9 +194,14 @@ class NonFinite(Detector):
             evidence |= {
                 key: value for key, value in msgspec.structs.asdict(found).items() if value is not None
             }
-            tensor = evidence.pop("tensor", None) or found.module or found.block or tensor
-            if site == _LOSS:
-                ranks = _first_to_have_it(ranks, found, sightings)
+            tensor = (
+                evidence.pop("tensor", None)
+                or evidence.pop("gradient", None)
+                or found.module
+                or found.block
+                or tensor
+            )
+            ranks = _first_to_have_it(ranks, found, sightings)
         if site in (MODULE_OUTPUT, _LOSS, LOCAL_GRADIENT, GRADIENT):
             samples = samples_of(
                 {rank: record for rank, record in sightings.records.items() if rank is None or rank in ranks}
@@ -221,10 +226,17 @@ def _traced(
 
 
 def _first_to_have_it(ranks: list[int], first: NonFiniteOrigin, sightings: _Sightings) -> list[int]:
-    """A rank with a NaN in its batch is the only suspect."""
+    """A rank with a NaN in its batch is the only suspect. A reduction after each micro-batch puts a NaN into
+    the gradients to which the peers add their next."""
     origins = {rank: record.non_finite_origin for rank, record in sightings.records.items()}
-    guilty = [rank for rank in ranks if (origin := origins.get(rank)) and origin.arose_in == "batch"]
-    return guilty if first.arose_in == "batch" else ranks
+    if first.arose_in == "batch":
+        return [rank for rank in ranks if (own := origins.get(rank)) and own.arose_in == "batch"]
+    infected = {
+        rank
+        for rank, own in origins.items()
+        if own and own.arose_in == "backward" and own.micro_batch > first.micro_batch
+    }
+    return [rank for rank in ranks if rank not in infected]
 
 
 def _origin(activations: dict[str, list[str]], going_in: str, coming_out: str) -> tuple[str, bool] | None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from rankwatch.schema.causes import StackSamples
 from rankwatch.schema.findings import Finding, Severity
 from rankwatch.schema.integrity import StepFlops
 from rankwatch.schema.records import Source
-from rankwatch.schema.steps import DATA, StepRecord
+from rankwatch.schema.steps import BACKWARD, DATA, FORWARD, StepRecord
 from rankwatch_agent.detect.by_step import ByStep
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job, in_order, known
@@ -34,15 +34,11 @@ NOTICEABLE, GRAVE = 1.2, 1.5
 # Neighbours on a host slow all phases for a while. One phase alone, or a great leap, need not last so long.
 LASTING_S, _LEAST_LOST_S = 30.0, 1.0
 _ONE_PART, _ONE_PART_RATIO, _LEAP = 0.8, 1.35, 2.5
+# Times as long as on a free CPU: a crowded one, and by how much it must grow to be more crowded than it was.
+_CROWDED, _MORE_CROWDED = 1.5, 1.25
 # For the rank's samples of its stack.
 _PATIENCE_S = 6.0
 _QUIET_S = 3600.0
-
-
-class _Stretch(NamedTuple):
-    pace: Pace
-    # (step, seconds)
-    steps: list[tuple[int, float]]
 
 
 class Slowdown(Detector):
@@ -56,15 +52,15 @@ class Slowdown(Detector):
         self._flops: dict[int, float] = {}
         self._ranks: list[int | None] = []
         self._open: list[tuple[int, Pace]] = []
-        self._seen = 0
+        self._seen = self._step = 0
         self._clock_s = self._open_s = 0.0
         self._infers_input = False
         self._usual: Pace | None = None
         self._is_settled = False
         self._ordinary: list[Pace] = []
-        self._before: list[tuple[int, float]] = []
-        # The slow spell under way: its first and latest stretches, and when it began.
-        self._first: _Stretch | None = None
+        self._before: list[tuple[int, Pace]] = []
+        # The slow spell under way: its first steps, its latest stretches, and when it began.
+        self._first: list[tuple[int, Pace]] | None = None
         self._slow: deque[Pace] = deque(maxlen=_JUDGED_STRETCHES)
         self._began_s, self._recovered, self._has_informed = 0.0, 0, False
         self._warned = (-_QUIET_S, 0.0)
@@ -85,7 +81,7 @@ class Slowdown(Detector):
             ranks = in_order(by_rank)
             if len(ranks) > len(self._ranks):
                 self._ranks, self._open, self._ordinary, self._usual, self._first = ranks, [], [], None, None
-            self._seen += 1
+            self._seen, self._step = self._seen + 1, due
             records = [by_rank[rank] for rank in ranks]
             is_aside = any(part in each.seconds for each in records for part in ASIDES)
             if ranks != self._ranks or is_aside or self._seen <= _WARM_UP_STEPS or not records[0].duration_s:
@@ -103,18 +99,20 @@ class Slowdown(Detector):
 
     def _close_stretch(self) -> None:
         pace = Pace.mean([each for _, each in self._open])
-        stretch = _Stretch(pace, [(step, each.seconds) for step, each in self._open])
         if self._usual and pace.seconds >= NOTICEABLE * _expected_s(self._usual, pace):
             if self._first is None:
-                self._first, self._began_s, self._has_informed = stretch, self._clock_s, False
+                self._first, self._began_s, self._has_informed = [], self._clock_s, False
                 self._slow.clear()
+            # Noise may have opened the spell before its cause did.
+            if len(self._slow) < _JUDGED_STRETCHES // 2:
+                self._first += self._open
             self._slow.append(pace)
             self._recovered = 0
         else:
             self._recovered += 1
             # One quick stretch does not end a spell that has lasted.
             if self._first is None or self._recovered > 1 or len(self._slow) < _SLOW_STRETCHES:
-                self._first, self._before = None, stretch.steps
+                self._first, self._before = None, self._open
                 self._learn(pace)
         self._clock_s += self._open_s
         self._open, self._open_s = [], 0.0
@@ -134,31 +132,43 @@ class Slowdown(Detector):
         if not (self._usual and self._first) or len(self._slow) < _SLOW_STRETCHES:
             return
         usual, now, lasted_s = self._usual, Pace.median(self._slow), self._clock_s - self._began_s
-        since = _onset([*self._before, *self._first.steps], (usual.seconds + now.seconds) / 2)
+        opening = [*self._before, *self._first]
+        since = _onset([(step, each.seconds) for step, each in opening], (usual.seconds + now.seconds) / 2)
         expected_s = max(_expected_s(usual, now), usual.seconds * self._flops_ratio(since))
         extra_s = now.seconds - expected_s
-        waited_s = max(now.cpu_wait_s - usual.cpu_wait_s, 0.0)
         if now.seconds < NOTICEABLE * expected_s:
             return
-        own_ratio = (now.seconds - waited_s) / expected_s
         extras = now.parts - usual.parts * expected_s / usual.seconds
-        row, column = _where(extras, extra_s)
-        is_one_part = extras[row, column] >= _ONE_PART * extra_s
+        reported_at, stragglers = straggler_reports.get(self.job, (-1, []))
+        rows = [row for row, rank in enumerate(self._ranks) if reported_at >= since and rank in stragglers]
+        row, column = _where(extras, extra_s, rows)
+        part = list(PARTS)[column]
+        own_s = self._uncrowded_s(usual, now, part, expected_s)
+        own_ratio, is_one_part = own_s / expected_s, extras[row, column] >= _ONE_PART * extra_s
         is_clear = own_ratio >= (_ONE_PART_RATIO if is_one_part else _LEAP)
         is_clear &= lasted_s * (1 - 1 / max(own_ratio, 1)) >= _LEAST_LOST_S
         if not (is_clear or lasted_s >= LASTING_S):
             return
+        if is_one_part:
+            in_part = [(step, each.parts[row, column]) for step, each in opening]
+            since = _onset(in_part, (usual.parts + now.parts)[row, column] / 2)
         profiles = [each for each in self._profiles[self._ranks[row]] if each.first_step >= since]
-        if not (profiles or is_over or lasted_s >= _PATIENCE_S + 4 * now.seconds):
+        # Among peers, the samples may first name a straggler.
+        is_sampled = len(profiles) > 1 and profiles[1].step + _STRETCH_STEPS <= self._step
+        if not (
+            is_sampled
+            or (profiles and len(self._ranks) == 1)
+            or is_over
+            or lasted_s >= _PATIENCE_S + 4 * now.seconds
+        ):
             return
-        is_grave = is_clear or now.seconds >= GRAVE * expected_s
+        is_grave = is_clear or own_ratio >= GRAVE
         is_repeat = self._clock_s - self._warned[0] < _QUIET_S and now.seconds < NOTICEABLE * self._warned[1]
         # Unseen input may have grown, and a straggler has a finding of its own.
-        may_warn = now.work and straggler_reports.get(self.job, -1) < since and not is_repeat
+        may_warn = now.work and reported_at < since and not is_repeat
         severity: Severity = "warning" if is_grave and may_warn else "info"
         if severity == "info" and self._has_informed:
             return
-        part = list(PARTS)[column]
         evidence: dict[str, Any] = {
             "since_step": since,
             "ratio": now.seconds / expected_s,
@@ -171,7 +181,7 @@ class Slowdown(Detector):
         ranks = [
             rank for rank, extra in zip(self._ranks, extras[:, column], strict=True) if extra >= extra_s / 2
         ]
-        if waited_s >= extra_s / 2:
+        if now.seconds - own_s >= extra_s / 2 and not is_grave:
             evidence["rule"], cause = (
                 "crowded_cpu",
                 "spent waiting for a CPU core. Look at what else runs there",
@@ -190,6 +200,7 @@ class Slowdown(Detector):
                 where if ranks else "spread over the phases. Look at the device's clocks and the host's load"
             )
         suspects = known(*ranks) if len(ranks) < len(self._ranks) or len(self._ranks) == 1 else []
+        suspects = stragglers if rows else suspects
         who = f"{self.job.describe(suspects)}, " if suspects else ""
         yield Finding(
             kind="slowdown",
@@ -202,13 +213,26 @@ class Slowdown(Detector):
                 f"the extra time is {cause}."
             ),
             evidence=evidence,
-            id=f"since {self._first.steps[0][0]}",
+            id=f"since {self._first[0][0]}",
         )
         self._has_informed = True
         if is_grave:
             # The slow pace is the usual one from here on, until the job is quicker again.
             self._usual, self._ordinary, self._first, self._before = now, [], None, []
             self._warned = (self._clock_s, now.seconds) if severity == "warning" else self._warned
+
+    def _uncrowded_s(self, usual: Pace, now: Pace, part: str, expected_s: float) -> float:
+        """What a step would surely take now, had the CPU been no more crowded than it was."""
+        rise = max(now.crowding / usual.crowding, 1.0)
+        waited_s = max(now.cpu_wait_s - now.cpu_run_s * (usual.crowding - 1), 0.0)
+        own_s = min(now.seconds / rise, now.seconds - waited_s / len(self._ranks))
+        # How long data workers and the threads of a collective wait for a core is not known.
+        has_helpers = part in (FORWARD, BACKWARD) and len(self._ranks) > 1
+        if has_helpers or (part == DATA and not self._infers_input):
+            is_sure = own_s >= _LEAP * expected_s * (rise if rise >= _MORE_CROWDED else 1)
+            if not is_sure and (rise >= _MORE_CROWDED or now.crowding >= _CROWDED):
+                return expected_s
+        return own_s
 
     def _flops_ratio(self, since: int) -> float:
         """The same input can take more arithmetic, as when layers are unfrozen."""
@@ -223,16 +247,18 @@ def _expected_s(usual: Pace, now: Pace) -> float:
 
 
 def _onset(steps: list[tuple[int, float]], between_s: float) -> int:
-    """The step from which on the most steps are slow, and before which the fewest are."""
-    signs = np.array([1 if seconds > between_s else -1 for _, seconds in steps])
-    from_here = np.cumsum(signs[::-1])
-    return steps[len(steps) - 1 - int(np.argmax(from_here))][0]
+    """The step from which on they are most above `between_s`. One stall counts for no more than two steps."""
+    above = np.minimum(np.array([seconds for _, seconds in steps]) - between_s, 2 * between_s)
+    return steps[len(steps) - 1 - int(np.argmax(np.cumsum(above[::-1])))][0]
 
 
-def _where(extras: np.ndarray, extra_s: float) -> tuple[int, int]:
-    """A rank and a part. Ranks wait for each other in backward, so that is suspected last."""
-    own = extras.copy()
-    own[:, list(PARTS).index("backward")] = 0
-    chosen = own if own.max() >= extra_s / 2 else extras
-    row, column = np.unravel_index(np.argmax(chosen), chosen.shape)
+def _where(extras: np.ndarray, extra_s: float, stragglers: list[int]) -> tuple[int, int]:
+    """A row and a column. Ranks wait for each other in their passes, so those are suspected last."""
+    if stragglers:
+        extras = np.where(np.isin(np.arange(len(extras)), stragglers)[:, None], extras, -np.inf)
+    for passes in ((FORWARD, BACKWARD), (BACKWARD,), ()):
+        own = np.where([part in passes for part in PARTS], -np.inf, extras)
+        if own.max() >= extra_s / 2:
+            break
+    row, column = np.unravel_index(np.argmax(own), own.shape)
     return int(row), int(column)

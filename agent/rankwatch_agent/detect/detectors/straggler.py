@@ -74,6 +74,8 @@ class _Times(NamedTuple):
     optimizer_s: float = 0.0
     unattributed_s: float = 0.0
     passes_s: float = 0.0
+    forward_s: float = 0.0
+    began_s: float = 0.0
 
 
 class _Lag(NamedTuple):
@@ -82,6 +84,8 @@ class _Lag(NamedTuple):
     sure_s: float
     peers_s: float
     cause: str
+    # For compute: the pass that accounts for it, if one does.
+    phase: str = ""
 
 
 class Straggler(Detector):
@@ -128,9 +132,11 @@ class Straggler(Detector):
 
     def _awaited_finding(self, step: int, awaited: list[Awaited]) -> Finding:
         worst = max(awaited, key=lambda each: each.seconds)
+        phase = worst.line and (worst.line[1] or UNATTRIBUTED)
+        cause = {DATA: _INPUT, OPTIMIZER: OPTIMIZER, UNATTRIBUTED: UNATTRIBUTED}.get(phase or "", _COMPUTE)
         evidence = {
             "pattern": "steady",
-            "cause": _COMPUTE,
+            "cause": cause,
             "late_steps": worst.steps,
             "extra_seconds": worst.seconds,
             "peer_seconds": worst.step_seconds - worst.seconds,
@@ -138,13 +144,12 @@ class Straggler(Detector):
         what = (
             f"kept the others waiting: they stand {worst.seconds * 1e3:,.0f} ms a step longer in collectives"
         )
-        if worst.line:
-            frame, phase = worst.line
-            evidence |= {"line": str(frame), "phase": phase or UNATTRIBUTED}
-            what += f", while it is in {spelt(frame)}, {PARTS.get(phase, PARTS[UNATTRIBUTED])}"
-        straggler_reports[self.job] = step
+        if worst.line and phase:
+            evidence |= {"line": str(worst.line[0]), "phase": phase}
+            what += f", while it is in {spelt(worst.line[0])}, {PARTS.get(phase, PARTS[UNATTRIBUTED])}"
         ranks = sorted(each.rank for each in awaited)
-        return self.finding("straggler", "warning", ranks, step, f"{what}. {_CAUSES[_COMPUTE][1]}", evidence)
+        straggler_reports[self.job] = step, ranks
+        return self.finding("straggler", "warning", ranks, step, f"{what}. {_CAUSES[cause][1]}", evidence)
 
     def _judge(self, step: int) -> Iterator[Finding]:
         late_steps = Counter(rank for lags in self._window for rank in lags)
@@ -176,6 +181,11 @@ class Straggler(Detector):
         ((cause, _),) = Counter(lag.cause for lag in worst).most_common(1)
         lag_s, peers_s = median(lag.seconds for lag in worst), median(lag.peers_s for lag in worst)
         where, steady_advice, rotating_advice = _CAUSES[cause]
+        ((phase, _),) = Counter(lag.phase for lag in worst if lag.cause == cause).most_common(1)
+        if phase == UNATTRIBUTED:
+            where, steady_advice, rotating_advice = "in code between the passes", *_CAUSES[phase][1:]
+        elif phase:
+            where = PARTS[phase]
         if pattern == "steady":
             what, advice = "kept the others waiting", steady_advice
         else:
@@ -190,8 +200,9 @@ class Straggler(Detector):
             "late_steps": len(worst),
             "extra_seconds": lag_s,
             "peer_seconds": peers_s,
+            **({"phase": phase} if phase else {}),
         }
-        straggler_reports[self.job] = step
+        straggler_reports[self.job] = step, ranks
         return self.finding("straggler", "warning", ranks, step, what, evidence)
 
 
@@ -214,6 +225,8 @@ def _times(record: StepRecord) -> _Times | None:
                 optimizer_s=seconds(OPTIMIZER, 0.0),
                 unattributed_s=record.unattributed_s,
                 passes_s=seconds(FORWARD, 0.0) + seconds(BACKWARD, 0.0),
+                forward_s=seconds(FORWARD, 0.0),
+                began_s=record.start_ns / 1e9,
             )
     return None
 
@@ -221,9 +234,10 @@ def _times(record: StepRecord) -> _Times | None:
 def _stage_times(record: StepRecord) -> _Times | None:
     """A pipeline stage waits for its neighbours everywhere but in its forward passes."""
     seconds = record.seconds.get
+    forward_s = seconds(FORWARD, 0.0)
     return (
-        _Times(0, seconds(FORWARD, 0), seconds(GC, 0), seconds(CPU_WAIT, 0), 0, 0)
-        if seconds(FORWARD)
+        _Times(0, forward_s, seconds(GC, 0), seconds(CPU_WAIT, 0), 0, 0, forward_s=forward_s)
+        if forward_s
         else None
     )
 
@@ -231,8 +245,22 @@ def _stage_times(record: StepRecord) -> _Times | None:
 def _lags(peers: dict[int, _Times], job: Job) -> list[tuple[int, _Lag]]:
     typical = _Times(*map(median_low, zip(*peers.values(), strict=True)))
     least_s = max(_NOISE_S, (RATIO - 1) * typical.total_s)
-    # A sharded optimizer, or a reduction by hand, waits for a rank that was late before it.
-    return list(_early_lags(peers, typical, least_s, job)) or list(_late_lags(peers, typical))
+    early = list(_early_lags(peers, typical, least_s, job))
+    if early:
+        # A sharded optimizer, or a reduction by hand, waits for a rank that was late before it. But a rank
+        # that is slow there begins its steps late, and the others wait in their passes. Clocks tell which.
+        last = max(peers.values(), key=_after_s)
+        early = [
+            (rank, lag)
+            for rank, lag in early
+            if min(_after_s(last) - _after_s(peers[rank]), last.began_s - peers[rank].began_s)
+            < lag.seconds / 2
+        ]
+    return early or list(_late_lags(peers, typical))
+
+
+def _after_s(times: _Times) -> float:
+    return times.optimizer_s + times.unattributed_s
 
 
 def _late_lags(peers: dict[int, _Times], typical: _Times) -> Iterator[tuple[int, _Lag]]:
@@ -264,7 +292,12 @@ def _early_lags(
             lag_s = max(input_s, total_s)
             parts = ((GC, times.gc_s - typical.gc_s), (_INPUT, input_s))
             cause = next((name for name, seconds in parts if seconds >= lag_s / 2), _COMPUTE)
-            yield rank, _Lag(lag_s, sure_s, typical.total_s, cause)
+            share = (times.forward_s - typical.forward_s) / lag_s
+            phase = FORWARD if share >= 0.75 else BACKWARD if share <= 0.25 else ""
+            # Time between the passes, as for a fetch, is in neither.
+            if cause == _COMPUTE and times.unattributed_s - typical.unattributed_s >= lag_s / 2:
+                phase = UNATTRIBUTED
+            yield rank, _Lag(lag_s, sure_s, typical.total_s, cause, phase if cause == _COMPUTE else "")
 
 
 def _behind_on_host(peers: dict[int, _Times], job: Job) -> dict[int, float]:

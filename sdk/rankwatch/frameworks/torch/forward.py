@@ -14,6 +14,7 @@ from torch import nn
 from rankwatch.frameworks.torch.discovery import unwrapped
 from rankwatch.frameworks.torch.loop.journal import journal
 from rankwatch.frameworks.torch.patching import observe_calls
+from rankwatch.frameworks.torch.probes.causes.passes import passes
 from rankwatch.frameworks.torch.source import TorchSource
 from rankwatch.frameworks.torch.trainings import Trainings
 from rankwatch.schema.steps import BACKWARD, FORWARD
@@ -29,6 +30,7 @@ class ForwardTiming:
         self._session = session
         self._source = source
         self._journal = journal(session)
+        self._passes = passes(session)
         self._end = functools.partial(session.end_phase, FORWARD)
         self._entries: dict[int, weakref.ref[nn.Module]] = {}
         self._wrapped_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -63,6 +65,7 @@ class ForwardTiming:
             session.note_batch("input", {**dict(enumerate(args)), **kwargs})
         if loop.window.is_open or module.training != loop.in_train_mode:
             loop.note_forward(module, (*args, *kwargs.values()))
+        self._passes.note_input(args, kwargs)
         session.begin_phase(FORWARD)
         return self._end
 

@@ -1,11 +1,15 @@
 """What torch's compiler and process groups say about where a rank's time goes."""
 
 import sys
+from collections.abc import Iterable
 
 from rankwatch.frameworks.torch.flight_recorder import FlightRecorder
 from rankwatch.frameworks.torch.replicas import in_process_group
 from rankwatch.liveness.runtime import Runtime
 from rankwatch.schema.liveness import Collective
+
+_COLLECTIVES = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/_functional_collectives.py")
+_OPERATOR_CALL = "/torch/_ops.py"
 
 
 class TorchRuntime(Runtime):
@@ -19,6 +23,9 @@ class TorchRuntime(Runtime):
 
     def collectives(self) -> list[Collective] | None:
         return self._recorder.places()
+
+    def is_in_collective(self, files: Iterable[str]) -> bool:
+        return next((file for file in files if not file.endswith(_OPERATOR_CALL)), "").endswith(_COLLECTIVES)
 
     def collective_timeout_s(self) -> float | None:
         if not in_process_group():

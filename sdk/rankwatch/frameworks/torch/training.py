@@ -14,12 +14,13 @@ from rankwatch.frameworks.torch.loop.journal import journal
 from rankwatch.frameworks.torch.loop.ties import Ties
 from rankwatch.frameworks.torch.loss_scaling import follow_scaler
 from rankwatch.frameworks.torch.patching import observe, observed
+from rankwatch.frameworks.torch.probes.causes.passes import passes
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.frameworks.torch.updates import Updates
 from rankwatch.schema.steps import BACKWARD, DATA, FORWARD, OPTIMIZER
 from rankwatch.session.probe import Probe
 from rankwatch.session.session import Session
-from rankwatch.tensors import capturing, read_later
+from rankwatch.tensors import Later, capturing, read_later
 
 # One optimizer for each parameter is a known recipe; past this many, models are looked for at first use.
 _EAGER_OPTIMIZERS = 4
@@ -37,7 +38,7 @@ class TorchTraining(Probe):
         # An adapter clears this when it reports the loss itself, as when it reaches backward scaled.
         self.reads_loss = True
         self._hooked = False
-        self._end_backward = functools.partial(session.end_phase, BACKWARD)
+        self._passes = passes(session)
         self._training_thread: int | None = None
         session.use_source(self.source)
         session.rank.add_locator(process_group.locate)
@@ -103,8 +104,12 @@ class TorchTraining(Probe):
 
     def _on_next_batch(self, iterator: Any) -> Callable[[Any], None] | None:
         session = self.session
+        if not session.is_open:
+            return None
         # Training does not wait while a prefetching thread does.
-        if not session.is_open or session.in_phase(DATA) or self._training_thread not in (None, get_ident()):
+        if self._training_thread not in (None, get_ident()):
+            return functools.partial(self._passes.loaders.note_fetch, iterator)
+        if session.in_phase(DATA):
             return None
         if not torch.is_grad_enabled():
             session.note_evaluation()
@@ -113,23 +118,23 @@ class TorchTraining(Probe):
         if getattr(iterator, "_num_yielded", None) == 0:
             self.journal.note_pass()
         session.begin_phase(DATA)
-        return (
-            functools.partial(self._end_noted_batch, iterator)
-            if self.journal.window.is_open
-            else self._end_batch
+        return functools.partial(
+            self._end_noted_batch if self.journal.window.is_open else self._end_batch, iterator
         )
 
     def _on_new_workers(self, iterator: Any, *_: Any, **__: Any) -> Callable[[Any], None] | None:
         """A wait for input too. It also makes this process a rank before its workers are forked."""
-        return (lambda _: self.session.end_phase(DATA)) if self._on_next_batch(iterator) else None
+        is_ours = self._training_thread in (None, get_ident()) and self._on_next_batch(iterator)
+        return (lambda _: self.session.end_phase(DATA)) if is_ours else None
 
-    def _end_batch(self, outcome: Any) -> None:
+    def _end_batch(self, iterator: Any, outcome: Any) -> None:
         self.session.end_phase(DATA)
+        self._passes.loaders.note_fetch(iterator, outcome)
         if self.session.wants_batches and not isinstance(outcome, BaseException):
             self.session.note_batch("batch", outcome)
 
     def _end_noted_batch(self, iterator: Any, outcome: Any) -> None:
-        self._end_batch(outcome)
+        self._end_batch(iterator, outcome)
         if not isinstance(outcome, BaseException):
             self.journal.note_batch(iterator, outcome)
 
@@ -145,19 +150,25 @@ class TorchTraining(Probe):
         self._training_thread = get_ident()
         if session.step.plan.details:
             self.source.refresh()
-        noted = None
+        noted = root = loss = None
         # An optimizer that calls its closure again is trying out other weights.
-        if not session.in_phase(OPTIMIZER):
+        if is_training := not session.in_phase(OPTIMIZER):
             if self.reads_loss:
-                for loss in tensors if isinstance(tensors, list | tuple) else [tensors]:
-                    self.note_loss(loss)
+                for root in tensors if isinstance(tensors, list | tuple) else [tensors]:
+                    loss = self.note_loss(root)
             if self.journal.window.is_open:
                 noted = self.journal.before_backward()
         session.begin_phase(BACKWARD)
+        if is_training:
+            self._passes.before_backward(root, loss)
         return functools.partial(self._end_noted_backward, noted) if noted else self._end_backward
 
+    def _end_backward(self, outcome: Any) -> None:
+        self.session.end_phase(BACKWARD)
+        self._passes.after_backward(outcome)
+
     def _end_noted_backward(self, noted: Callable[[Any], None], outcome: Any) -> None:
-        self._end_backward()
+        self._end_backward(outcome)
         noted(outcome)
 
     def on_clip(self, _parameters: Any = None, limit: Any = None, *_: Any, **named: Any) -> None:
@@ -169,9 +180,11 @@ class TorchTraining(Probe):
             self.on_clip(*args, **kwargs)
         return self._note_gradient_norm
 
-    def note_loss(self, loss: Any) -> None:
-        if _is_readable_scalar(loss):
-            self.session.step.add_loss(read_later(loss))
+    def note_loss(self, loss: Any) -> Later | None:
+        if not _is_readable_scalar(loss):
+            return None
+        self.session.step.add_loss(later := read_later(loss))
+        return later
 
     def _note_gradient_norm(self, norm: Any) -> None:
         if self.session.is_open and _is_readable_scalar(norm) and (norm.is_cpu or not capturing()):

@@ -7,7 +7,7 @@ loss is finite. A device's loss is not known in time, so there a note is one num
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,8 @@ from torch import nn
 
 from rankwatch.frameworks.torch.discovery import innermost
 from rankwatch.frameworks.torch.module_calls import is_compiled, module_calls
-from rankwatch.frameworks.torch.patching import observe_calls
-from rankwatch.frameworks.torch.probes.causes.values import Held, alive
+from rankwatch.frameworks.torch.patching import observe_results
+from rankwatch.frameworks.torch.probes.causes.values import PART, Held, alive
 from rankwatch.frameworks.torch.probes.layers.chunks import find_layers
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.schema.steps import FORWARD
@@ -45,18 +45,18 @@ class Note(NamedTuple):
 
 
 class Blocks:
-    def __init__(self, recorder: Recorder, part: str) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self.is_stale = True
         self.names: list[str] = []
-        self._recorder, self._part = recorder, part
+        # Since the last backward pass. Each has the fields of a `Note`, which would take a call to make.
+        self.notes: deque[tuple[str, bool, Held, Any]] = deque(maxlen=_MAX_NOTES)
+        self._recorder = recorder
         self._source = torch_source(recorder)
         self._source.on_refresh.append(self._forget)
         self._blocks: dict[int, tuple[str, weakref.ref[nn.Module]]] = {}
         self._wrapped: weakref.WeakSet[type] = weakref.WeakSet()
-        self._notes: deque[Note] = deque(maxlen=_MAX_NOTES)
-        self._running = ""
-        # Until a pass has shown that autograd keeps every noted tensor.
-        self._flags_on_host = True
+        # The inputs and outputs on the host that autograd has been seen to keep.
+        self._outliving: set[tuple[Any, ...]] = set()
 
     def _forget(self) -> None:
         self.is_stale = True
@@ -80,32 +80,30 @@ class Blocks:
     def _wrap(self, kind: type) -> None:
         if not any(base in self._wrapped for base in kind.__mro__):
             self._wrapped.add(kind)
-            observe_calls(kind, self._part, self._on_call)
+            observe_results(kind, PART, self._on_return)
 
-    def _on_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Callable[[Any], None] | None:
+    def _on_return(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> None:
         known = self._blocks.get(id(module))
         if known is None or known[1]() is not module or not self._recorder.in_phase(FORWARD):
-            return None
-        self._running, notes = known[0], self._notes
+            return
+        name, notes = known[0], self.notes
         given = args[0] if args else next(iter(kwargs.values()), None)
-        if not (notes and notes[-1].tensor() is given):
-            self._note(given, False)
-        return self._note
+        for is_output, value in ((False, given), (True, output)):
+            tensor = value[0] if type(value) in (tuple, list) and value else value
+            if isinstance(tensor, torch.Tensor) and (is_output or not notes or notes[-1][2]() is not tensor):
+                flag = None if (name, is_output) in self._outliving else flag_of(tensor)
+                notes.append((name, is_output, weakref.ref(tensor), flag))
 
-    def _note(self, value: Any, is_output: bool = True) -> None:
-        if type(value) in (tuple, list) and value:
-            value = value[0]
-        if isinstance(value, torch.Tensor):
-            flag = flag_of(value) if self._flags_on_host or not value.is_cpu else None
-            self._notes.append(Note(self._running, is_output, weakref.ref(value), flag))
+    def noted(self) -> list[Note]:
+        return [Note(*fields) for fields in self.notes]
 
-    def take(self, review: bool) -> list[Note]:
-        """As backward begins: the notes since the last one."""
-        notes = list(self._notes)
-        self._notes.clear()
-        if review and notes:
-            self._flags_on_host = any(note.tensor() is None for note in notes)
-        return notes
+    def review(self) -> None:
+        """As a backward pass begins."""
+        if notes := self.noted():
+            lost = {note[:2] for note in notes if (tensor := note.tensor()) is None or not tensor.is_cpu}
+            self._outliving = {note[:2] for note in notes} - lost
 
 
 def flag_of(tensor: torch.Tensor) -> Any:

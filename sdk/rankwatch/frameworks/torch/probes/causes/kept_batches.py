@@ -3,12 +3,12 @@
 import json
 import os
 import struct
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from rankwatch.frameworks.torch.probes.causes.values import Held
 from rankwatch.safety import guard
 from rankwatch.safety.user_text import plain_name
 from rankwatch.schema.causes import BATCHES_FOLDER
@@ -21,7 +21,9 @@ from rankwatch.tensors.torch_tensors import unobserved
 MAX_STEP_BYTES = 128 << 20
 # Of steps that wait for the export thread.
 _MAX_HELD_BYTES = 512 << 20
-_MAX_FILES, _MAX_UNCLAIMED = 8, 4
+_MAX_FILES = 8
+# Of files that wait for a finding to name them.
+_MAX_UNCLAIMED, _MAX_UNCLAIMED_BYTES = 16, 512 << 20
 _FORMATS = {
     getattr(torch, name): code
     for name, code in zip(
@@ -38,42 +40,50 @@ class KeptBatches:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._runs = Path(recorder.settings[DIR]).expanduser().absolute()
-        self._unclaimed: deque[str] = deque()
+        # Name -> size, the oldest first.
+        self._unclaimed: dict[str, int] = {}
+        self._of_step: Copies = []
+        self._step_bytes = 0
         self._claimed = 0
         # Each has one thread that writes it.
         self._held_bytes = self._released_bytes = 0
 
-    def copy(self, found: Sequence[tuple[str, torch.Tensor]]) -> Copies:
+    def copy(self, found: Sequence[tuple[str, Held]]) -> Copies:
         """From a device, the copies arrive before the step's loss does."""
         if self._claimed >= _MAX_FILES or capturing():
             return []
         plain = [
             (name, each)
-            for name, each in found
-            if type(each) is torch.Tensor and each.dtype in _FORMATS and each.layout is torch.strided
+            for name, held in found
+            if (each := held()) is not None and type(each) is torch.Tensor
+            if each.dtype in _FORMATS and each.layout is torch.strided
             if (each.is_cpu or each.is_cuda) and not each.is_nested
         ]
-        if sum(each.nbytes for _, each in plain) > MAX_STEP_BYTES:
+        if _size(plain) > MAX_STEP_BYTES:
             self._recorder.coverage.skip("keeping some batches", f"they are over {MAX_STEP_BYTES >> 20} MiB")
             return []
         with unobserved():
             options = {"non_blocking": True, "copy": True, "memory_format": torch.contiguous_format}
             return [(name, each.detach().to("cpu", **options)) for name, each in plain]
 
-    def hold(self, copies: Copies, step_bytes: int) -> int:
-        """Their size, or 0 if there is no room for them beside the `step_bytes` that their step holds."""
-        size = sum(each.nbytes for _, each in copies)
+    def hold(self, micro_batch: int, copies: Copies) -> None:
+        size = _size(copies)
         if (
-            step_bytes + size > MAX_STEP_BYTES
+            self._step_bytes + size > MAX_STEP_BYTES
             or self._held_bytes - self._released_bytes + size > _MAX_HELD_BYTES
         ):
             self._recorder.coverage.skip("keeping some micro-batches", "they take too much memory")
-            return 0
+            return
         self._held_bytes += size
-        return size
+        self._step_bytes += size
+        self._of_step += [(f"{micro_batch}.{name}", each) for name, each in copies]
 
-    def release(self, size: int) -> None:
-        self._released_bytes += size
+    def end_step(self) -> Copies:
+        copies, self._of_step, self._step_bytes = self._of_step, [], 0
+        return copies
+
+    def release(self, copies: Copies) -> None:
+        self._released_bytes += _size(copies)
 
     def save(self, training: int, step: int, copies: Copies) -> str | None:
         """On the export thread. Returns the file's path in the run folder."""
@@ -86,9 +96,11 @@ class KeptBatches:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _write(folder / name, copies)
-            self._unclaimed.append(name)
-            if len(self._unclaimed) > _MAX_UNCLAIMED:
-                (folder / self._unclaimed.popleft()).unlink(missing_ok=True)
+            waiting = self._unclaimed
+            waiting[name] = _size(copies)
+            while len(waiting) > _MAX_UNCLAIMED or sum(waiting.values()) > _MAX_UNCLAIMED_BYTES:
+                del waiting[oldest := next(iter(waiting))]
+                (folder / oldest).unlink(missing_ok=True)
         except OSError as error:
             guard.warn_once(f"cannot keep a batch in {folder}: {error.strerror}")
             return None
@@ -97,8 +109,12 @@ class KeptBatches:
     def claim(self, findings: list[Finding]) -> None:
         named = {os.path.basename(file) for each in findings for file in each.evidence.get("batch_files", ())}
         for name in named.intersection(self._unclaimed):
-            self._unclaimed.remove(name)
+            del self._unclaimed[name]
             self._claimed += 1
+
+
+def _size(copies: Copies) -> int:
+    return sum(each.nbytes for _, each in copies)
 
 
 def _write(path: Path, copies: Copies) -> None:

@@ -1,15 +1,18 @@
 """Which of a loader's batches a micro-batch trained on, though workers and frameworks fetch ahead."""
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 
 from rankwatch.frameworks.torch.patching import observe
-from rankwatch.frameworks.torch.probes.causes.values import Held, alive, tensors_in
+from rankwatch.frameworks.torch.probes.causes.values import PART, Held, Outline, alive, held_in
+from rankwatch.safety import guard
 from rankwatch.session.recorder import Recorder
 
 _MAX_AHEAD = 1024
@@ -17,13 +20,13 @@ _MAX_AHEAD = 1024
 _MAX_LOOKAHEAD = 4
 
 
-class Fetched(NamedTuple):
+class Fetched(msgspec.Struct):
     position: int
     # As the sampler gave them. None for a stream, or where workers may overtake each other.
     indices: Any
     tensors: list[tuple[str, Held]]
     # Of the first tensor.
-    outline: tuple[torch.Size, torch.dtype] | None
+    outline: Outline | None
     copies: Any
 
 
@@ -33,6 +36,8 @@ class _Stream:
     def __init__(self) -> None:
         self.sampled: deque[Any] = deque(maxlen=_MAX_AHEAD)
         self.fetched: deque[Fetched] = deque(maxlen=_MAX_AHEAD)
+        # Of all that the sampler has given.
+        self.count = 0
         self.thread = 0
         # How many batches wait at a step's first backward, and in which step one was last taken.
         self.depth: int | None = None
@@ -41,56 +46,72 @@ class _Stream:
 
 
 class Loaders:
-    def __init__(self, recorder: Recorder, part: str, copy: Callable[[Any], Any] | None) -> None:
+    def __init__(self, recorder: Recorder, copy: Callable[[Any], Any] | None) -> None:
         self._recorder, self._copy = recorder, copy
-        self._streams: weakref.WeakKeyDictionary[Any, _Stream] = weakref.WeakKeyDictionary()
+        # By the iterator's id.
+        self._streams: dict[int, _Stream] = {}
         # The last to give a batch is last. A stream outlives its iterator, which may end a batch ahead.
         self._recent: deque[_Stream] = deque(maxlen=4)
-        base = torch.utils.data.dataloader._BaseDataLoaderIter
-        observe(base, "_reset", part, self._on_reset)
-        observe(base, "_next_index", part, self._on_sampling)
-        observe(base, "__next__", part, self._on_fetch)
+        self._taken_from: _Stream | None = None
 
-    def _on_reset(self, iterator: Any, *_: Any, **__: Any) -> None:
-        self._streams.pop(iterator, None)
+    def follow_samplers(self) -> None:
+        base, streams = torch.utils.data.dataloader._BaseDataLoaderIter, self._streams
+        original = base._next_index
 
-    def _on_sampling(self, iterator: Any) -> Callable[[Any], None]:
-        stream = self._streams.get(iterator) or self._streams.setdefault(iterator, _Stream())
-        return stream.sampled.append
+        @functools.wraps(original)
+        def next_index(iterator: Any) -> Any:
+            indices = original(iterator)
+            if not torch.compiler.is_dynamo_compiling() and (stream := streams.get(id(iterator))):
+                stream.count += 1
+                stream.sampled.append(indices)
+            return indices
 
-    def _on_fetch(self, iterator: Any) -> Callable[[Any], None] | None:
-        def end(batch: Any) -> None:
-            if (stream := self._streams.get(iterator)) is None:
-                return
-            indices = stream.sampled.popleft() if stream.sampled else None
-            if isinstance(batch, BaseException) or not torch.is_grad_enabled():
-                return
-            if isinstance(indices, BaseException) or not getattr(iterator, "_in_order", True):
-                indices = None
-            found = tensors_in(batch, "batch")
-            outline = (found[0][1].shape, found[0][1].dtype) if found and not found[0][1].is_nested else None
-            held = [(name, weakref.ref(tensor)) for name, tensor in found]
-            copies = self._copy and self._copy(found)
-            stream.fetched.append(Fetched(iterator._num_yielded - 1, indices, held, outline, copies))
+        base._next_index = next_index
+        for name in ("__init__", "_reset"):
+            observe(base, name, PART, self._on_new_pass)
+
+    def _on_new_pass(self, iterator: Any, *_: Any, **__: Any) -> None:
+        if id(iterator) not in self._streams:
+            weakref.finalize(iterator, self._streams.pop, id(iterator), None).atexit = False
+        self._streams[id(iterator)] = _Stream()
+
+    def note_fetch(self, iterator: Any, batch: Any) -> None:
+        """On any thread."""
+        stream = self._streams.get(id(iterator))
+        if stream is None or isinstance(batch, BaseException) or PART in guard.disabled:
+            return
+        try:
+            position, sampled, indices = iterator._num_yielded - 1, stream.sampled, None
+            # Some batches go by unseen, such as those from before there was an optimizer.
+            while sampled and (oldest := stream.count - len(sampled)) <= position:
+                given = sampled.popleft()
+                if oldest == position and getattr(iterator, "_in_order", True):
+                    indices = given
+            found = held_in(batch, "batch")
+            first = found[0][1]() if found else None
+            outline = None if first is None or first.is_nested else (first.shape, first.dtype)
+            stream.fetched.append(
+                Fetched(position, indices, found, outline, self._copy and self._copy(found))
+            )
             stream.thread, recent = get_ident(), self._recent
             if not recent or recent[-1] is not stream:
-                self._recent = deque(
-                    [*(each for each in recent if each is not stream), stream], recent.maxlen
-                )
-
-        return end if self._recorder.is_open else None
+                others = (each for each in recent if each is not stream)
+                self._recent = deque([*others, stream], recent.maxlen)
+        except Exception as error:
+            guard.fail(PART, error)
 
     def take(self, given: Sequence[tuple[str, Held]]) -> Fetched | None:
         """For a backward pass whose forward pass was `given` these."""
         if not self._recent:
             return None
-        if found := self._holding(given):
-            stream, ahead = found
-        else:
-            stream = self._recent[-1]
+        stream = self._recent[-1]
+        # Most loops fetch one batch and train on it, and then there is nothing to look for.
+        if stream is not self._taken_from or len(stream.fetched) != 1:
             ahead = self._surplus(stream)
-        for _ in range(ahead):
-            stream.fetched.popleft()
+            stream, ahead = self._holding(given) or (stream, ahead)
+            for _ in range(ahead):
+                stream.fetched.popleft()
+        self._taken_from = stream
         stream.taken += 1
         return stream.fetched.popleft() if stream.fetched else None
 

@@ -44,7 +44,8 @@ def among_gradients(
     if all(is_finite for _, is_finite in gradients):
         return None
     modules = [(name.rpartition(".")[0], is_finite) for name, is_finite in gradients]
-    origin = NonFiniteOrigin(number, "backward")
+    nearest = next(name for name, is_finite in reversed(gradients) if not is_finite)
+    origin = NonFiniteOrigin(number, "backward", gradient=nearest)
     if not any(is_finite for _, is_finite in gradients):
         origin.before = modules[-1][0] or None
         return origin

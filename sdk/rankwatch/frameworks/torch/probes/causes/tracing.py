@@ -16,7 +16,7 @@ from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.schema.causes import NonFiniteOrigin
 from rankwatch.schema.steps import StepRecord
 from rankwatch.session.recorder import Recorder
-from rankwatch.tensors import Later, measure
+from rankwatch.tensors import Later, Measurement, measure
 from rankwatch.tensors.device import HostCopy
 from rankwatch.tensors.torch_tensors import unobserved
 
@@ -32,7 +32,7 @@ class Tracing:
         self._source = torch_source(recorder)
         self._source.on_refresh.append(self._forget)
         self._small: list[tuple[str, Held]] | None = None
-        self._recomputation: _Recomputation | None = None
+        self.recomputation: _Recomputation | None = None
         self._searched_at, self._in_a_row = -2, 0
 
     def _forget(self) -> None:
@@ -85,14 +85,14 @@ class Tracing:
             if batch and not origin.block:
                 origin.inputs_finite = True
             if origin.block and gap.is_hidden:
-                self._recomputation = _Recomputation(origin)
-                module_calls(self._recorder).listen(self._recomputation)
+                self.recomputation = _Recomputation(origin)
+                module_calls(self._recorder).listen(self.recomputation)
         self._report(None, lambda: origin)
 
-    def after_search(self) -> None:
-        if self._recomputation:
-            module_calls(self._recorder).leave(self._recomputation)
-            self._recomputation = None
+    def end_recomputation(self) -> None:
+        listener, self.recomputation = self.recomputation, None
+        if listener:
+            module_calls(self._recorder).leave(listener)
 
     def search_backward(self, number: int) -> None:
         """The gradients are on the host, some are not finite, and clipping has yet to spread that."""
@@ -143,8 +143,9 @@ class Tracing:
 
         self._report(copy, find)
 
-    def read_small_gradients(self, number: int) -> None:
-        """After a backward pass on a device: those of norms and biases, in one launch."""
+    def read_small_gradients(self, number: int, local: Measurement | None) -> None:
+        """After a backward pass on a device: those of norms and biases, in one launch. They may hold a peer's
+        NaN by now, which `local`, from before the reduction, does not."""
         if self._small is None:
             trained = [(name, each) for name, each in self._weights() if each.requires_grad]
             small = [each for each in trained if each[1].numel() <= _SMALL_ELEMENTS]
@@ -165,6 +166,8 @@ class Tracing:
         )
 
         def find() -> NonFiniteOrigin | None:
+            if local is not None and local.first_norm()[1]:
+                return None
             rows = measurement.stats()
             spoilt = rows["nans"] + rows["infs"]
             return (

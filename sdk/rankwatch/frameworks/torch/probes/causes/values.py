@@ -9,28 +9,32 @@ import torch
 
 from rankwatch.tensors import measure
 
+PART = "the micro-batch probe"
+
 _MAX_TENSORS = 16
 _MAX_NESTING = 3
+_PLAIN = frozenset((type(None), bool, int, float, str))
 
 Held = weakref.ref[torch.Tensor]
+Outline = tuple[torch.Size, torch.dtype]
 
 
-def tensors_in(value: Any, name: str, depth: int = 0) -> list[tuple[str, torch.Tensor]]:
-    """Under names such as `batch.labels` and `input.0`."""
+def held_in(value: Any, name: str, depth: int = 0) -> list[tuple[str, Held]]:
+    """Its tensors, under names such as `batch.labels` and `input.0`."""
     if isinstance(value, torch.Tensor):
-        return [(name, value)]
-    if isinstance(value, list | tuple):
+        return [(name, weakref.ref(value))]
+    if isinstance(value, (list, tuple)):
         items: Any = enumerate(value)
-    elif isinstance(value, Mapping):
+    elif type(value) is dict or isinstance(value, Mapping):
         items = value.items()
     else:
         return []
     found = []
     for key, item in itertools.islice(items, _MAX_TENSORS):
         if isinstance(item, torch.Tensor):
-            found.append((f"{name}.{key}", item))
-        elif item is not None and depth < _MAX_NESTING:
-            found += tensors_in(item, f"{name}.{key}", depth + 1)
+            found.append((f"{name}.{key}", weakref.ref(item)))
+        elif type(item) not in _PLAIN and depth < _MAX_NESTING:
+            found += held_in(item, f"{name}.{key}", depth + 1)
     return found[:_MAX_TENSORS]
 
 

@@ -9,7 +9,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rankwatch.liveness.page import HEADER, PROGRESS_NS, STEP, SUFFIX, WATCHED, Header, Page, pages_folder
+from rankwatch.liveness.page import (
+    CLOSED,
+    HEADER,
+    PROGRESS_NS,
+    STEP,
+    SUFFIX,
+    WATCHED,
+    Header,
+    Page,
+    pages_folder,
+)
 from rankwatch.schema.liveness import RankEnd, RankResumed, RankSignal
 from rankwatch.schema.records import RankInfo, Record, Source
 from rankwatch_agent.node.ranks.ending import describe_end, exit_code, oom_kills, open_pidfd
@@ -44,6 +54,11 @@ class _Rank:
         self.pauses = Pauses(page, header)
         self.signals = StopSignals(header, self.seen_alive)
         self.was_signalled = False
+
+    @property
+    def fatal_signal_counts(self) -> bool:
+        """After any KeyboardInterrupt, Python shuts down in order and then sends itself SIGINT."""
+        return not (self.was_signalled or self.page.words[CLOSED])
 
     def close(self) -> None:
         self.signals.close()
@@ -103,11 +118,11 @@ class Ranks(Watcher):
         signals = {rank: rank.signals.handled() for rank in self._ranks.values()}
         if gone:
             for rank in signals:
-                if rank.seen_alive and not rank.was_signalled:
+                if rank.seen_alive and rank.fatal_signal_counts:
                     signals[rank] = signals[rank] or rank.signals.pending()
         codes = [exit_code(rank.pid, rank.pidfd) for rank in gone]
         for rank, code in zip(gone, codes, strict=True):
-            signals[rank] = signals[rank] or (None if rank.was_signalled else fatal_stop_signal(code))
+            signals[rank] = signals[rank] or (fatal_stop_signal(code) if rank.fatal_signal_counts else None)
         is_late = now_ns - (self._first_exit_ns or now_ns) > _SAME_MOMENT_NS
         for rank, name in signals.items():
             if name:

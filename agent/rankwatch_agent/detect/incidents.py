@@ -26,7 +26,7 @@ _CAUSES: dict[str, tuple[tuple[str, ...], float]] = {
     "stalled_parameter": (("non_finite", "loss_scale", "no_learning"), math.inf),
     "rank_failure": ((*_CORRUPTION, "non_finite", "hardware"), 10),
     "checkpoint": ((*_CORRUPTION, "non_finite"), math.inf),
-    "hang": (("rank_failure",), math.inf),
+    "hang": (("rank_failure", "hardware"), 10),
 }
 # No reduction carries these from one rank to another.
 _ON_THE_SAME_RANK = ("recompute_mismatch", "replica_divergence")
@@ -104,6 +104,9 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
     # A damaged file is a fault of the storage, whatever the weights in it.
     if symptom.kind == "checkpoint" and symptom.evidence.get("cause") != "non_finite":
         return False
+    # A hot GPU or a full disk is a warning, and stops no job. A failed GPU's host may be steps ahead of it.
+    if kind == "hardware":
+        return cause.severity == "critical" and abs((symptom.step or 0) - (cause.step or 0)) <= most_steps
     if cause.step is None or symptom.step is None or symptom.kind == "hang":
         return True
     return 0 <= symptom.step - cause.step <= most_steps

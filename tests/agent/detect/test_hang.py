@@ -9,7 +9,7 @@ import pytest
 from rankwatch.frameworks.torch.flight_recorder import FlightRecorder, places_in
 from rankwatch.liveness.page import Header
 from rankwatch.safety import guard
-from rankwatch.schema.hardware import DeviceError
+from rankwatch.schema.hardware import DeviceError, GpuHealth
 from rankwatch.schema.liveness import Collective, DevicePlace, Frame, RankEnd, RankPause, RankResumed
 from rankwatch.schema.records import RankExit
 from rankwatch.schema.steps import StepRecord
@@ -311,3 +311,19 @@ def test_a_device_error_is_reported_once_whether_or_not_the_rank_ends(aborts):
     (finding,) = job.finish()
     assert (finding.kind, finding.severity, finding.ranks) == ("rank_failure", "critical", [1])
     assert "uncorrectable ECC error" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("xid", "at_step", "kinds"),
+    [(79, 6, ["hardware"]), (79, 100, ["hardware", "hang"]), (13, 6, ["hardware", "hang"])],
+)
+def test_a_gpu_that_has_just_failed_explains_the_hang(xid, at_step, kinds):
+    job = SimulatedJob()
+    job.tell(dict.fromkeys(range(3), StepRecord(step=at_step, start_ns=0, end_ns=1)))
+    job.tell({1: GpuHealth(uuid="GPU-1", index=1, model="H100", xids=[xid])})
+    job.wait(10)
+    verdicts(job, dict.fromkeys(range(3), waits(61)))
+
+    found = job.finish()
+    assert [finding.kind for finding in found] == kinds
+    assert [each["kind"] for each in found[0].evidence.get("symptoms", [])] == ["hang"] * (len(kinds) == 1)

@@ -96,7 +96,9 @@ class Hang:
         patience_s = limit_s
         if not any(is_stopped) and any(map(work, awaited)):
             patience_s = LONG_WORK_S
-        between_steps = len(awaited) == len(pauses) and all(pause.phase in OUTSIDE_STEPS for pause in pauses)
+        between_steps = len(awaited) == len(pauses) and all(
+            pause.phase in OUTSIDE_STEPS and not _gpu(pause) for pause in pauses
+        )
         has_set_limit = self._states.job.world_size == 1 and not any(pause.limit_is_auto for pause in pauses)
         if others_step or (between_steps and not has_set_limit and not any(is_stopped)):
             patience_s = max(patience_s, UNCLEAR_PATIENCE * limit_s)
@@ -115,7 +117,13 @@ class Hang:
                 f"{_place(paused[stopped[0]])}, has been stopped by a signal or a debugger for {idle_s:.0f} s"
             )
             return _Verdict(stopped, "critical", what, "Send it SIGCONT, or restart the job.")
-        if awaited := paused.keys() - waiting:
+        awaited = paused.keys() - waiting
+        # Where no flight recorder shows it, a host whose GPU has work left may still be waiting for a peer.
+        all_are_here = not (others_step or lost or states.gone())
+        is_on_gpus = all(_gpu(paused[rank]) for rank in awaited)
+        if all_are_here and is_on_gpus and (behind := _stuck_gpu(paused, idle_s)):
+            return behind
+        if awaited:
             groups = grouped({rank: paused[rank] for rank in awaited}, _position)
             return _stuck(outliers(groups), paused, waiting, idle_s)
         if others_step:
@@ -224,18 +232,19 @@ def _stuck(
     return _Verdict(suspects, "critical" if is_certain else "warning", what, advice)
 
 
+def _stuck_gpu(paused: dict[Rank, RankPause], idle_s: float) -> _Verdict | None:
+    # Hosts run ahead of their GPUs, so ranks differ in what they have queued without any mismatch.
+    conflicts = any(sum(not place.finished for place in group) > 1 for group in _places_by_group(paused))
+    if conflicts or not (behind := _furthest_behind(paused)):
+        return None
+    what = f"{_place(paused[behind[0]])}, has a GPU that is behind all others{_gpu(paused[behind[0]])}"
+    advice = f"It has not moved for {idle_s:.0f} s: look for a kernel that never ends, or a failed device."
+    return _Verdict(behind, "critical", what, advice)
+
+
 def _deadlock(paused: dict[Rank, RankPause], groups: list[list[Rank]], idle_s: float) -> _Verdict:
     """Every rank waits in a collective."""
-    places = _places_by_group(paused)
-    # Hosts run ahead of their GPUs, so ranks differ in what they have queued without any mismatch.
-    conflicts = any(sum(not place.finished for place in group) > 1 for group in places)
-    if not conflicts and (behind := _furthest_behind(paused)):
-        what = f"{_place(paused[behind[0]])}, has a GPU that is behind all others{_gpu(paused[behind[0]])}"
-        advice = (
-            f"It has not moved for {idle_s:.0f} s: look for a kernel that never ends, or a failed device."
-        )
-        return _Verdict(behind, "critical", what, advice)
-    suspects = _out_of_step(places)
+    suspects = _out_of_step(_places_by_group(paused))
     agree = not suspects and all(
         pause.state == "silent" or _in_shared_collective(pause) for pause in paused.values()
     )

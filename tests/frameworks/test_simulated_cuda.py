@@ -8,7 +8,7 @@ from rankwatch.schema.hardware import DeviceError
 from rankwatch.schema.integrity import LOCAL_GRADIENT
 from rankwatch.schema.liveness import RankPause
 from rankwatch.schema.records import Coverage
-from rankwatch.schema.steps import StepRecord
+from rankwatch.schema.steps import GRADIENTS, STATE, WEIGHTS, StepRecord
 from rankwatch_agent.store.run_folder import open_run
 from rig import Job, run_job, wait_until
 from rig.other_frameworks import EVERY_STEP, assert_quiet, measured
@@ -101,8 +101,98 @@ def test_a_host_that_runs_ahead_is_planned_by_the_devices_time(tmp_path):
 
     assert_quiet(job)
     steps = job.records(StepRecord)[25:]
-    assert [record.checked for record in steps] == [True] * 25
+    for work in (WEIGHTS, STATE, GRADIENTS):
+        assert [record.planned(work) for record in steps] == [True] * 25, work
     assert min(record.end_ns - record.start_ns for record in steps) > 0.19e9
+
+
+def test_at_the_defaults_nothing_waits_for_the_device_or_races_with_the_job(tmp_path):
+    """A loop with all that the rules and the search for causes look at. It ends in a NaN."""
+    script = """
+        import copy, rankwatch
+        from torch.utils.checkpoint import checkpoint
+
+        class Recomputed(nn.Sequential):
+            def forward(self, tokens):
+                hidden = self[3](self[2](self[1](self[0](tokens))))
+                return checkpoint(self[4], hidden, use_reentrant=False)
+
+        torch.manual_seed(0)
+        layers = nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Dropout(), nn.Linear(32, 64)
+        model = Recomputed(nn.Embedding(64, 32), *layers).cuda()
+        average = copy.deepcopy(model).requires_grad_(False)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)
+        loader = torch.utils.data.DataLoader(torch.randint(64, (640,)), 16, shuffle=True)
+        before = device.counts()["syncs"]
+        torch.cuda.set_sync_debug_mode("error")
+        for epoch in range(2):
+            model.train()
+            for number, tokens in enumerate(loader):
+                device.occupy(0.05)
+                tokens = tokens.cuda(non_blocking=True)
+                logits = model(tokens) * (torch.inf if (epoch, number) == (1, 30) else 1)
+                loss = nn.functional.cross_entropy(logits, tokens)
+                loss.backward()
+                if number % 2:
+                    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+                    rankwatch.log(loss=loss)
+                    with torch.no_grad():
+                        torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), 0.1)
+            with torch.no_grad():
+                model.eval()(tokens)
+        finish(syncs=device.counts()["syncs"] - before, races=device.races())
+        torch.cuda.synchronize()
+    """
+    job = run(tmp_path, script)
+
+    assert job.result() == {"syncs": 0, "races": []}
+    assert [(finding.kind, finding.step) for finding in job.alarms()] == [("non_finite", 35)]
+    coverage = job.records(Coverage)[-1]
+    assert coverage.disabled == {}
+    assert coverage.checked.keys() >= {
+        "weights",
+        "optimizer state",
+        "gradients",
+        "loop rules",
+        "replayed layers",
+    }
+
+
+def test_at_the_defaults_replay_names_a_faulty_kernel_without_waiting_for_it(tmp_path):
+    """One product in ten is wrong. Its results are too large to be copied to the host."""
+    script = """
+        import itertools, rankwatch
+        from rig.faulty_device import FaultyDevice
+
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 256, bias=False)).cuda()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        faulty = FaultyDevice(lambda *_: step > 3 and faulty.chance.random() < 0.1, ["mm"], bit=3, key="CUDA")
+        syncs = 0
+        for step in range(150):
+            before = device.counts()["syncs"]
+            device.occupy(0.2)
+            inputs = torch.randn(128, 8, device="cuda")
+            train_step(model, optimizer, inputs, inputs.repeat(1, 32))
+            syncs += device.counts()["syncs"] - before
+            if step % 5 == 0:
+                torch.cuda.synchronize()
+            if any(found["severity"] == "critical" for found in rankwatch.findings()):
+                break
+        finish(syncs=syncs, races=device.races())
+        torch.cuda.synchronize()
+    """
+    job = run(tmp_path, script)
+
+    assert job.result() == {"syncs": 0, "races": []}
+    (finding,) = job.alarms()
+    assert (finding.kind, finding.severity, finding.ranks) == ("recompute_mismatch", "critical", [0])
+    assert "cuda:0" in finding.message
+    assert {each["bit"] for each in finding.evidence["differences"]} <= {3, None}
 
 
 def test_a_table_of_addresses_is_uploaded_once_and_follows_a_moved_tensor(tmp_path):
@@ -198,6 +288,17 @@ def test_fused_adam_resumes_its_count(tmp_path):
     assert [record.step for record in run(tmp_path, script).records(StepRecord)] == [5000, 5001, 5002]
 
 
+def test_the_trial_for_bfloat16_starts_in_the_first_forward_pass(tmp_path):
+    script = """
+        from rankwatch.tensors import triton_trial
+
+        model, called, optimizer = set_up()
+        called(batch(0)[0])
+        finish(tried=sorted(str(dtype) for _, dtype in triton_trial.trials))
+    """
+    assert run(tmp_path, script).result() == {"tried": ["torch.bfloat16", "torch.float32"]}
+
+
 def test_integers_take_the_kernel_and_the_fallback_is_bounded(tmp_path):
     script = """
         from rankwatch.tensors import measure
@@ -214,6 +315,36 @@ def test_integers_take_the_kernel_and_the_fallback_is_bounded(tmp_path):
 
     assert (result["total"], result["launches"]) == (600, 2)
     assert result["reasons"][0].startswith("too much to read")
+
+
+SOON = {"RANKWATCH_HANG_SECONDS": 2}
+
+
+def hang_of(job):
+    wait_until(lambda: " hang: " in job.stderr or any(job.exit_codes), "the hang")
+    assert not any(job.exit_codes), job.stderr
+    stored = open_run(job.runs, wait=False).findings
+    (finding,) = wait_until(lambda: [each for each in stored() if each.severity != "info"], "the finding")
+    return finding
+
+
+def test_of_three_hosts_that_all_wait_the_one_with_the_stuck_gpu_is_named(tmp_path):
+    """All queue the same collectives, and a healthy host stands a line later."""
+    script = """
+        model, called, optimizer = set_up(fused=True)
+        model.head.register_forward_hook(lambda *_: device.occupy(1000 * ((step, RANK) == (5, 1))))
+        for step in range(10):
+            loss = train_step(called, optimizer, *batch(step))
+            if RANK < 2:
+                loss.item()
+            torch.cuda.synchronize()
+    """
+    env = {"RANKWATCH_HANG_SECONDS": 10}
+    with Job(tmp_path, HEAD + textwrap.dedent(script), ranks=3, env=env, **ON_THE_DEVICE) as job:
+        finding = hang_of(job)
+
+    assert (finding.severity, finding.ranks) == ("critical", [1])
+    assert "has a GPU that is behind all others (it is in step 5, forward phase)" in finding.message
 
 
 STALLS = """
@@ -248,9 +379,8 @@ STALLS = """
 def test_a_hang_shows_the_autograd_threads_stack_and_the_gpus_place(tmp_path, fault, step, words):
     """Compiling a backward graph, before that, is no hang."""
     script = HEAD + textwrap.dedent(STALLS)
-    with Job(tmp_path, script, fault, env={"RANKWATCH_HANG_SECONDS": 2}, **ON_THE_DEVICE) as job:
-        wait_until(lambda: " hang: " in job.stderr or any(job.exit_codes), "the hang")
-        (finding,) = wait_until(open_run(job.runs, wait=False).findings, "the finding", 10)
+    with Job(tmp_path, script, fault, env=SOON, **ON_THE_DEVICE) as job:
+        finding = hang_of(job)
 
     assert words in finding.message
     assert finding.step == step + (fault == "kernel")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu.jobs import EVERY_STEP, NEEDS_GPU, run_on_gpu, start_on_gpu
+from gpu.jobs import EVERY_STEP, NEEDS_GPU, needs_real, run_on_gpu, start_on_gpu
 from rankwatch_agent.store.run_folder import open_run
 from rig import wait_until
 from rig.checkpoint_jobs import checks
@@ -76,6 +76,7 @@ def test_replay_finds_a_flip_in_forward_and_one_in_backward(tmp_path):
     assert differences == [(4, "forward", 9), (9, "backward", 9)]
 
 
+@needs_real("memory limit or device-side assert")
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -94,6 +95,7 @@ def test_a_cuda_error_is_the_jobs_own_and_is_named(tmp_path, fault, words):
     assert "switched off" not in job.stderr
 
 
+@needs_real("NCCL")
 def test_a_stuck_gpu_is_a_hang_with_its_collective(tmp_path):
     script = """
         join_nccl()

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from gpu.jobs import EVERY_STEP, NEEDS_GPU, OFF, VISIBLE, run_on_gpu
+from gpu.jobs import EVERY_STEP, NEEDS_GPU, OFF, VISIBLE, needs_real, run_on_gpu
 from rankwatch.schema.steps import StepRecord
 from rig import run_job
 from rig.other_frameworks import assert_quiet, save_verdicts
@@ -99,6 +99,7 @@ JAX = """
 
 
 @needs("optax")
+@needs_real("XLA")
 def test_jax_trains_as_without_us_and_has_its_flip_located(tmp_path):
     job = run_job(tmp_path / "on", JAX, python=sys.executable, env=VISIBLE | EVERY_STEP)
 

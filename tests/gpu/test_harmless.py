@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu.jobs import EVERY_STEP, EVERYTHING, NEEDS_GPU, OFF, run_on_gpu
+from gpu.jobs import EVERY_STEP, EVERYTHING, NEEDS_GPU, OFF, needs_real, run_on_gpu
 from rankwatch.schema.records import Coverage
 from rankwatch.schema.steps import StepRecord
 from rig.other_frameworks import assert_quiet
@@ -53,7 +53,8 @@ RECIPES = """
         scaler.step(optimizer)
         scaler.update()
         losses.append(loss.detach().clone())
-    weights = nn.ParameterList(getattr(each, "to_local", each.detach)() for each in model.parameters())
+    with torch.no_grad():
+        weights = nn.ParameterList(getattr(each, "to_local", each.detach)() for each in model.parameters())
     finish(
         weights=weights_hash(weights),
         losses=[each.item() for each in losses],
@@ -70,16 +71,19 @@ RECIPES = """
         "float16, fused",
         "bfloat16, recomputed",
         "convolutions",
-        "compiled",
-        "compiled, with graphs",
+        pytest.param("compiled", marks=needs_real("Inductor")),
+        pytest.param("compiled, with graphs", marks=needs_real("Inductor")),
         "DDP on NCCL",
         "FSDP2 on NCCL",
     ],
 )
 def test_training_is_bit_identical_and_quiet(tmp_path, recipe):
-    job = run_on_gpu(tmp_path / "on", RECIPES, recipe, env=EVERYTHING)
+    job, plain = (
+        run_on_gpu(tmp_path / name, RECIPES, recipe, env=env, frees_early="FSDP" in recipe)
+        for name, env in (("on", EVERYTHING), ("off", OFF))
+    )
 
-    assert job.result() == run_on_gpu(tmp_path / "off", RECIPES, recipe, env=OFF).result()
+    assert job.result() == plain.result()
     assert_quiet(job)
     steps = job.records(StepRecord)
     assert [record.loss for record in steps] == pytest.approx(job.result()["losses"])
@@ -109,6 +113,7 @@ def test_the_host_runs_ahead_of_the_gpu_through_checked_steps(tmp_path):
     assert len(job.records(StepRecord)) == 10
 
 
+@needs_real("graph capture")
 def test_a_whole_step_is_captured_while_earlier_steps_are_exported(tmp_path):
     script = """
         import time
@@ -137,6 +142,7 @@ def test_a_whole_step_is_captured_while_earlier_steps_are_exported(tmp_path):
     assert "steps replayed from a CUDA graph" in job.records(Coverage)[-1].skipped
 
 
+@needs_real("caching allocator")
 def test_a_job_that_has_no_gpu_memory_to_spare_trains_on(tmp_path):
     script = """
         model = nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 4096), nn.Linear(4096, 1)).cuda()
@@ -160,6 +166,7 @@ def test_a_job_that_has_no_gpu_memory_to_spare_trains_on(tmp_path):
     assert coverage.checked["weights"] == 6
 
 
+@needs_real("context")
 def test_a_cpu_job_makes_no_cuda_context(tmp_path):
     script = """
         from rig import training

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gpu.jobs import NEEDS_GPU
+from gpu.jobs import NEEDS_GPU, needs_real
 from rankwatch.tensors import describe_kernels, measure, read_later, triton_trial
 from rig.tensor_cases import (
     ALL_DTYPES,
@@ -36,6 +36,7 @@ def test_every_dtype_is_right(dtype):
     assert_all_right(measure([tensor[1:] for tensor in tensors]).stats(), unaligned, FLOAT32_SUMS)
 
 
+@needs_real("Triton, whose arithmetic this is")
 def test_positions_beyond_32_bits_are_right():
     tensor = torch.zeros(2**31 + 9, dtype=torch.bfloat16, device="cuda")
     tensor[-1] = 1
@@ -65,6 +66,7 @@ def test_measuring_is_ordered_between_writes_and_waits_for_none():
     assert together.device_seconds > 0
 
 
+@needs_real("graph capture")
 def test_nothing_is_captured_into_a_graph():
     tensor = torch.ones(100_000, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

@@ -2,7 +2,7 @@
 
 import json
 
-from gpu.jobs import NEEDS_GPU, VISIBLE, run_on_gpu
+from gpu.jobs import FOR_COMMANDS, NEEDS_GPU, VISIBLE, needs_real, run_on_gpu
 from rankwatch.schema.hardware import GpuHealth, RankGpu
 from rankwatch.schema.integrity import CanaryResult
 from rankwatch.schema.layers import LayerProfile
@@ -36,6 +36,7 @@ def test_the_layer_profile_takes_the_gpus_time(tmp_path):
     assert slow.forward_s >= 0.1 > quick.forward_s
 
 
+@needs_real("NVML")
 def test_the_rank_is_tied_to_its_gpu_whose_health_is_read(tmp_path):
     job = run_on_gpu(tmp_path, SLOW_BLOCK)
 
@@ -50,12 +51,13 @@ def test_the_rank_is_tied_to_its_gpu_whose_health_is_read(tmp_path):
 
 
 def test_doctor_reports_the_triton_kernel(tmp_path):
-    done = cli("doctor", env=clean_env(**VISIBLE), cwd=tmp_path)
+    done = cli("doctor", env=clean_env(**VISIBLE, **FOR_COMMANDS), cwd=tmp_path)
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert "the Triton kernel, which passed its check" in " ".join(done.stdout.split())
 
 
+@needs_real("caching allocator")
 def test_preflight_passes_on_a_healthy_gpu(tmp_path):
     done = cli("preflight", "--json", env=clean_env(**VISIBLE), cwd=tmp_path)
 

@@ -1,5 +1,8 @@
 """rig.training, on the GPU. Ranks share it, which gloo allows and NCCL does not."""
 
+import atexit
+import sys
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,6 +14,9 @@ __all__ = [
     "RANK", "Net", "batch", "busy", "dist", "finish", "flip_bit", "join_nccl", "nn", "set_up", "torch",
     "train_step", "weights_hash",
 ]  # fmt: skip
+
+if simulated := sys.modules.get("rig.simulated_cuda.device"):
+    atexit.register(simulated.print_races)
 
 
 def set_up(**adam):
@@ -24,7 +30,7 @@ def set_up(**adam):
 
 def join_nccl():
     torch.cuda.set_device(0)
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo" if simulated else "nccl", store=dist.HashStore(), rank=0, world_size=1)
 
 
 def batch(step):

@@ -1,4 +1,4 @@
-"""A device that computes wrongly: kernels at the CPU's own dispatch key, below every hook and mode."""
+"""A device that computes wrongly: kernels at the device's own dispatch key, below every hook and mode."""
 
 import ctypes
 import random
@@ -12,7 +12,7 @@ PRODUCTS = ("mm", "mm.out", "addmm", "addmm.out", "addmm_", "bmm", "bmm.out", "b
 class FaultyDevice:
     """`strikes(name, result)` says whether this call is wrong: in `bit`, or in any, of a random element."""
 
-    def __init__(self, strikes, names=PRODUCTS, bit=None, seed=0):
+    def __init__(self, strikes, names=PRODUCTS, bit=None, seed=0, key="CPU"):
         self.strikes, self.bit = strikes, bit
         # Of the matrix product that is being asked about.
         self.flops = 0
@@ -21,10 +21,10 @@ class FaultyDevice:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for name in names:
-                self._library.impl(name, self._kernel(name), "CPU", with_keyset=True)
+                self._library.impl(name, self._kernel(name, key), key, with_keyset=True)
 
-    def _kernel(self, name):
-        real = torch.library.get_kernel(f"aten::{name}", "CPU")
+    def _kernel(self, name, key):
+        real = torch.library.get_kernel(f"aten::{name}", key)
 
         def kernel(keys, *args, **kwargs):
             returned = real.call_boxed(keys, *args, **kwargs)

@@ -1,7 +1,7 @@
 """A CUDA device for a CPU-only torch. A process gets it by importing `device` before torch.
 
 It has real pointers, the real autograd thread, and streams and events on a virtual clock. It has no caching
-allocator, graph capture, NCCL or Inductor, and the C kernel stands in for the Triton programs.
+allocator, graph capture or Inductor. Gloo stands in for NCCL, and the C kernel for the Triton programs.
 """
 
 import hashlib
@@ -9,13 +9,15 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from rig.jobs import REPO
+from rig.jobs import REPO, TESTS
 
 # For `Job`: its ranks then have the device.
 ON_THE_DEVICE = {
     "warm": (sys.executable, "rig.simulated_cuda.device", "torch", "torch._dynamo"),
     "torch": False,
 }
+# For a `rankwatch` command: its child processes then have the device.
+IN_CHILDREN = {"PYTHONPATH": f"{Path(__file__).parent / 'site'}:{TESTS}"}
 
 
 def library():

@@ -21,7 +21,7 @@ native.races.restype = ctypes.c_char_p
 
 import torch  # noqa: E402
 
-from rig.simulated_cuda import triton_stand_in  # noqa: E402
+from rig.simulated_cuda import collectives, triton_stand_in  # noqa: E402
 
 DEVICE = torch.device("cuda", 0)
 _COUNTERS = {name: ctypes.c_long.in_dll(native, name) for name in ("launches", "copies", "syncs", "events")}
@@ -36,6 +36,11 @@ def counts():
 def races():
     """Each access that was not ordered after an earlier one of another stream."""
     return native.races().decode().splitlines()
+
+
+def print_races():
+    for race in dict.fromkeys(races()):
+        print(f"simulated device: {race}", file=sys.stderr)
 
 
 def occupy(seconds):
@@ -140,6 +145,14 @@ class DeviceContext(contextlib.nullcontext):
         super().__init__()
 
 
+def _stream_time():
+    """When the current stream will fall idle."""
+    mark = ctypes.c_void_p(native.new_mark(native.current_stream()))
+    seconds = native.time_of(mark)
+    native.free_mark(mark)
+    return seconds
+
+
 def synchronize(device=None):
     _check()
     native.synchronize(-1)
@@ -177,6 +190,7 @@ for _name, _value in _CUDA.items():
     setattr(torch.cuda, _name, _value)
 torch.Tensor.pin_memory = torch.Tensor.clone
 warnings.filterwarnings("ignore", message=".*view operator.*")
+warnings.filterwarnings("ignore", message="An output with one or more elements was resized")
 
 _matmul = torch.matmul
 
@@ -195,6 +209,14 @@ def _resize(storage, size, on_the_host=torch.UntypedStorage.resize_):
     return storage
 
 
+def _new_storage(kind, *size, **options):
+    if torch.device(options.get("device") or "cpu").type != "cuda":
+        return torch._C.StorageBase.__new__(kind, *size, **options)
+    return torch.empty(size or 0, dtype=torch.uint8, device=DEVICE).untyped_storage()
+
+
+torch.UntypedStorage.__new__ = _new_storage
 torch.UntypedStorage.resize_ = _resize
 torch.matmul = _matmul_in_float32
+collectives.install(native, _stream_time)
 triton_stand_in.install(native, _COUNTERS["launches"])

@@ -10,6 +10,7 @@ import numpy as np
 from rig.jobs import REPO
 
 TRITON_FOLDER = str(REPO / ".venvs/triton-3.9.0")
+LAUNCH_S, BYTES_PER_S = 5e-6, 2e12
 
 
 def install(device, launches):
@@ -24,6 +25,7 @@ def install(device, launches):
     def memory(address, count, dtype, writes=False):
         size = int(count) * np.dtype(dtype).itemsize
         device.touch(ctypes.c_size_t(address), ctypes.c_size_t(size), writes)
+        device.occupy(ctypes.c_double(size / BYTES_PER_S))
         return np.frombuffer((ctypes.c_char * size).from_address(address) if size else b"", dtype)
 
     def words(tensor, writes=False):
@@ -51,6 +53,7 @@ def install(device, launches):
 
         def __getitem__(self, grid):
             launches.value += 1
+            device.occupy(ctypes.c_double(LAUNCH_S))
             return lambda *arguments, **_: self._run(*grid, *arguments)
 
     constants = {name: value for name, value in vars(triton_programs).items() if name.isupper()}

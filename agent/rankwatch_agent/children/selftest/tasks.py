@@ -21,7 +21,7 @@ _DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "int64")
 _ELEMENTS = 300_007
 _FINDING_WAIT_S = 30
 # Width, blocks and rows of the timed training.
-_TIMED = {"cpu": (256, 4, 4096), "cuda": (2048, 8, 8192)}
+_SMALL, _LARGE = (256, 4, 2048), (2048, 8, 8192)
 
 
 class Tasks:
@@ -32,6 +32,7 @@ class Tasks:
             self._device = torch.device("cuda", index)
             torch.cuda.set_device(index)
         self._on_gpu = self._device.type == "cuda"
+        self._timed: dict[bool, Training] = {}
 
     def describe(self) -> dict[str, Any]:
         toolkit = torch.version.cuda and f"CUDA {torch.version.cuda}"
@@ -130,15 +131,15 @@ class Tasks:
     def complaints(self) -> tuple[list[dict[str, Any]], dict[str, str]]:
         return [found for found in rankwatch.findings() if found["severity"] != "info"], guard.disabled
 
-    def time_steps(self, steps: int, passes: int) -> float:
+    def time_steps(self, steps: int, passes: int, is_large: bool) -> float:
         """Seconds for each: wall time on a GPU, and on a CPU the time of all threads."""
-        width, blocks, rows = _TIMED[self._device.type]
-        if not hasattr(self, "_timed"):
-            self._timed = Training(self._device, "alone", width, blocks)
-        is_mixed = self._on_gpu and torch.cuda.is_bf16_supported()
+        width, blocks, rows = _LARGE if is_large else _SMALL
+        if is_large not in self._timed:
+            self._timed[is_large] = Training(self._device, "alone", width, blocks)
+        is_mixed = is_large and torch.cuda.is_bf16_supported()
         began = self._clock()
         for _ in range(steps):
-            self._timed.step(rows, passes, is_mixed)
+            self._timed[is_large].step(rows, passes, is_mixed)
         return (self._clock() - began) / steps
 
     def _clock(self) -> float:

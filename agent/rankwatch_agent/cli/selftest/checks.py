@@ -27,6 +27,8 @@ _STEP, _ELEMENT, _BIT, _TENSOR = 3, 1234, 3, "1.fc.weight"
 _PLANTED = ("weight_corruption", "recompute_mismatch")
 # The timed step is made about this long. A training's first steps are not typical.
 _TIMED_STEP_S, _OPENING_STEPS, _ROUNDS, _STEPS_PER_TURN = 0.1, 20, 10, 4
+# A GPU that is this quick with the small model is timed with the large one.
+_QUICK_PASS_S = 0.015
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
 
@@ -158,7 +160,8 @@ class _Selftest:
             return "skip", "there is no GPU"
         if self._on.ask("runs_ahead"):
             return "pass", "two checked steps were queued behind a busy GPU"
-        if not self._off.ask("runs_ahead") and self._ranks == 1:
+        # Peers whose check passed would not join in.
+        if self._ranks == 1 and not self._off.ask("runs_ahead"):
             return "skip", "the host waits without rankwatch too"
         return "fail", "the training thread waited for the GPU"
 
@@ -197,11 +200,15 @@ class _Selftest:
 
     def cost(self) -> _Outcome:
         """The two take turns, so that a change in the machine's speed hits both."""
-        self._off.ask("time_steps", 2, 1)
-        passes = max(round(_TIMED_STEP_S / self._off.ask("time_steps", 2, 1)), 1)
-        self._default.ask("time_steps", _OPENING_STEPS, passes)
+
+        def pass_s(is_large: bool) -> float:
+            return min(self._off.ask("time_steps", 1, 1, is_large) for _ in range(4))
+
+        is_large = self._facts["on_gpu"] and pass_s(False) < _QUICK_PASS_S
+        size = max(round(_TIMED_STEP_S / pass_s(is_large)), 1), is_large
+        self._default.ask("time_steps", _OPENING_STEPS, *size)
         rounds = [
-            [worker.ask("time_steps", _STEPS_PER_TURN, passes) for worker in (self._off, self._default)]
+            [worker.ask("time_steps", _STEPS_PER_TURN, *size) for worker in (self._off, self._default)]
             for _ in range(_ROUNDS)
         ]
         low, middle, high = statistics.quantiles([100 * (on / off - 1) for off, on in rounds])

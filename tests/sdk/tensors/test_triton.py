@@ -74,8 +74,9 @@ def test_8_bit_and_integer_formats_are_right_in_one_batch(interpreted):
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e8m0fnu", "int8", "int64", "uint32"])
-def test_other_formats_compile_for_cuda_and_keep_subnormals(dtype, compiled):
-    built = compiled(triton_worker.assembly, ("cuda", 80, 32), dtype)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_other_formats_compile_for_cuda_and_keep_subnormals(capability, dtype, compiled):
+    built = compiled(triton_worker.assembly, ("cuda", capability, 32), dtype)
     assert built["cubin"].startswith(b"\x7fELF")
     assert ".ftz" not in built["ptx"]
 

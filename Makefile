@@ -21,7 +21,7 @@ test-servers: $(READY)
 test-frameworks: $(READY)
 	printf '%s\n' scripts/install/frameworks-*.sh | xargs -n 1 -P 3 bash
 	$(PYTEST) -m frameworks -n 2 --dist loadgroup
-	$(PYTEST) -m gpu -n 2 -p rig.simulated_cuda.device tests/gpu
+	$(PYTEST) -m gpu -p rig.simulated_cuda.device tests/gpu
 
 test-gpu: $(READY)
 	$(PYTEST) -m gpu

@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 from rankwatch.schema.integrity import StepFlops
 from rankwatch.schema.steps import StepRecord
 from rig import cli, run_job
+from rig.mock_agent import MockAgent
 
 NAN = """
     from rig.small_gpt import *
@@ -95,6 +96,82 @@ def test_compiled_blocks_are_named_and_a_model_compiled_whole_says_its_limit(tmp
     assert place(forward) == ("forward", None, None) and "compiled whole" in forward.message
     assert place(backward) == ("backward", "h.1", "h.1.mlp") and "compiled whole" in backward.message
     assert job.result() == {"graphs": 2}
+
+
+def test_a_nan_in_the_loss_between_modules_or_among_frozen_weights_is_placed(tmp_path):
+    script = """
+        from rig.small_gpt import *
+        from rig.training import *
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(text, None)
+
+        def train(fault, is_frozen=lambda name: False):
+            model = Gpt()
+            model.lm_head.weight = model.wte.weight
+            for name, weight in model.named_parameters():
+                weight.requires_grad_(not is_frozen(name))
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            for step, batch in zip(range(22), torch.utils.data.DataLoader(Stream(), None)):
+                if step == 20:
+                    fault(model, batch)
+                with torch.autocast("cpu"):
+                    loss = model(*batch)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def mask(model, batch):
+            batch[1] = torch.full_like(batch[1], -100)
+
+        def spoil(model, batch):
+            model.h[1].mlp.register_forward_hook(lambda *call: call[2] * torch.nan)
+
+        def spoil_backward(model, batch):
+            model.h[1].mlp.register_full_backward_hook(lambda _, grads, __: (grads[0] * torch.nan,))
+
+        train(mask)
+        train(spoil)
+        train(spoil_backward)
+        train(spoil, lambda name: not name.startswith("h.2"))
+        train(spoil, lambda name: ".attn." not in name)
+    """
+    found = sorted(run_job(tmp_path, script).alarms(), key=lambda finding: finding.training)
+
+    print(*(each.message for each in found), sep="\n")
+    assert [place(each)[:2] for each in found] == [
+        ("loss", None),
+        ("forward", "h.1"),
+        ("backward", "h.1"),
+        ("forward", "h.1"),
+        ("forward", "h.1"),
+    ]
+    assert "after lm_head" in found[0].message and "the targets" in found[0].message
+    assert all("was at position 20 of this pass over the loader" in each.message for each in found)
+
+
+def test_the_samples_behind_an_outlier_are_the_suspects_own(tmp_path):
+    script = """
+        from rig.training import *
+
+        _, called, optimizer = set_up()
+        inputs = torch.randn(400, 8)
+        targets = inputs.sum(1, keepdim=True).sin()
+        targets[203] = 1e4
+        rows = torch.utils.data.TensorDataset(inputs, targets)
+        sampler = torch.utils.data.DistributedSampler(rows, shuffle=False)
+        for batch in torch.utils.data.DataLoader(rows, 4, sampler=sampler, num_workers=1, prefetch_factor=4):
+            train_step(called, optimizer, *batch)
+        finish()
+    """
+    (found,) = run_job(tmp_path, script, ranks=2).alarms()
+
+    print(found.message)
+    assert (found.kind, found.step) == ("gradient_outlier", 25)
+    assert found.evidence["samples"] == [
+        {"rank": 1, "micro_batch": 0, "position": 25, "indices": [201, 203, 205, 207]}
+    ]
 
 
 SAMPLES = """
@@ -239,8 +316,9 @@ def test_evaluation_saves_compilation_and_a_growing_batch_are_no_slowdown(tmp_pa
     assert {each.evidence["rule"] for each in job.findings() if each.kind == "slowdown"} <= {"crowded_cpu"}
 
 
-def test_following_a_micro_batch_takes_few_calls_and_keeps_no_loader_alive(tmp_path):
+def test_the_metrics_count_the_work_in_few_calls_and_no_loader_is_kept_alive(tmp_path):
     script = """
+        from torch.utils.flop_counter import FlopCounterMode
         import collections, weakref
         from rig.small_gpt import *
         from rig.training import *
@@ -250,6 +328,8 @@ def test_following_a_micro_batch_takes_few_calls_and_keeps_no_loader_alive(tmp_p
                 calls[-1][frame.f_code.co_name] += 1
 
         model, calls = Gpt(layers=4), []
+        with FlopCounterMode(display=False) as counter, nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            Gpt(layers=4)(*text()).backward()
         optimizer = torch.optim.AdamW(model.parameters())
         rows = torch.utils.data.TensorDataset(*torch.randint(VOCABULARY, (2, 160, 8)))
         batches = iter(torch.utils.data.DataLoader(rows, 4))
@@ -262,10 +342,22 @@ def test_following_a_micro_batch_takes_few_calls_and_keeps_no_loader_alive(tmp_p
             optimizer.zero_grad()
         assert next(batches, None) is None
         batches = weakref.ref(batches)
-        finish(calls=sorted(calls, key=collections.Counter.total)[20], is_freed=batches() is None)
+        usual = sorted(calls, key=collections.Counter.total)[20]
+        finish(calls=usual, is_freed=batches() is None, flops=counter.get_total_flops())
     """
-    result = run_job(tmp_path, script).result()
+    with MockAgent() as agent:
+        env = {"RANKWATCH_AGENT": agent.address, "RANKWATCH_PEAK_TFLOPS": 1}
+        result = run_job(tmp_path, script, env=env).result()
+    metrics = {
+        each.name.removeprefix("rankwatch.train."): point.as_double or point.as_int
+        for each in agent.metrics()
+        for point in (*each.sum.data_points, *each.gauge.data_points)
+    }
 
+    print(result, metrics)
+    assert (metrics["samples"], metrics["tokens"]) == (160, 1280)
+    assert metrics["flops"] == pytest.approx(40 * result["flops"], rel=0.05)
+    assert metrics["memory"] > 1e8 and 0 < metrics["utilization"] < 1
     assert result["calls"].pop("_on_return") == 4
     assert sum(result["calls"].values()) <= 10, result
     assert result["is_freed"]

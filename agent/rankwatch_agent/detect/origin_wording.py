@@ -37,7 +37,9 @@ def account(origin: NonFiniteOrigin, weights_finite: bool | None) -> tuple[str, 
         return f"the loss of {batch} is not finite{finite}", advice
     advice = "Look at the arithmetic there, for an overflow or a root, logarithm or division at zero."
     if not (origin.block or origin.before):
-        advice = "Look at the code that follows it, the loss function and the targets."
+        advice = (
+            "Look at the code that follows it, the loss function and the targets, which may all be masked."
+        )
     return f"the loss is not finite: a NaN arose in the forward of {batch}{where}{finite}", advice
 
 

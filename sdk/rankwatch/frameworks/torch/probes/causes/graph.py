@@ -23,8 +23,9 @@ class Gap(NamedTuple):
     is_hidden: bool = False
 
 
-def first_gap(loss: torch.Tensor, owners: Mapping[int, str]) -> Gap:
-    """Before the loss's backward. `owners` gives the module of each weight, by the weight's id."""
+def first_gap(loss: torch.Tensor, owners: Mapping[int, str], heads: Mapping[str, str]) -> Gap:
+    """Before the loss's backward. `owners` gives the module of each weight, by the weight's id, and
+    `heads` the module that is tied to an embedding, by the name of that."""
     if not can_read_saved():
         return Gap(None, None, is_hidden=True)
     after, is_found, is_hidden = None, False, False
@@ -37,9 +38,11 @@ def first_gap(loss: torch.Tensor, owners: Mapping[int, str]) -> Gap:
     with unobserved():
         for node in sorted(nodes - of_weights.keys(), key=lambda node: node._sequence_nr()):
             used = [of_weights[source] for source, _ in node.next_functions if source in of_weights]
-            if used and len(node.next_functions) == 1 and "Embedding" not in node.name():
-                of_weights[node] = used[0]
-                continue
+            if "Embedding" not in node.name():
+                used = [heads.get(name, name) for name in used]
+                if used and len(node.next_functions) == 1:
+                    of_weights[node] = used[0]
+                    continue
             owner = common_module(used) or None
             if not is_found:
                 saved = list(_saved_in(node))

@@ -64,6 +64,22 @@ class Tracing:
         found = ((place.name, place.parameter()) for place in self._source.places)
         return [(name, weight) for name, weight in found if weight is not None]
 
+    def _tied_heads(self) -> dict[str, str]:
+        modules = list(module_calls(self._recorder).modules())
+        tables = {
+            id(weight): name
+            for name, each in modules
+            if isinstance(each, torch.nn.Embedding)
+            for weight in each.parameters(recurse=False)
+        }
+        return {
+            tables[id(weight)]: name
+            for name, each in modules
+            if not isinstance(each, torch.nn.Embedding)
+            for weight in each.parameters(recurse=False)
+            if id(weight) in tables
+        }
+
     def search_forward(
         self, number: int, loss: torch.Tensor, notes: list[Note], given: Sequence[tuple[str, Held]]
     ) -> None:
@@ -78,7 +94,7 @@ class Tracing:
             origin = NonFiniteOrigin(number, "batch", inputs_finite=False, tensor=origin.tensor)
         else:
             owners = {id(each.leaf): each.name.rpartition(".")[0] for each in self._source.accumulators()}
-            narrow(origin, gap := first_gap(loss, owners))
+            narrow(origin, gap := first_gap(loss, owners, self._tied_heads()))
             own = [each for each in weights if not origin.block or is_inside(each[0], origin.block)]
             origin.tensor = first_not_finite(own)
             origin.weights_finite = origin.tensor is None

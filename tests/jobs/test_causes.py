@@ -328,7 +328,8 @@ def test_the_metrics_count_the_work_in_few_calls_and_no_loader_is_kept_alive(tmp
                 calls[-1][frame.f_code.co_name] += 1
 
         model, calls = Gpt(layers=4), []
-        with FlopCounterMode(display=False) as counter, nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        plainly = nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH)
+        with FlopCounterMode(display=False) as counter, plainly:
             Gpt(layers=4)(*text()).backward()
         optimizer = torch.optim.AdamW(model.parameters())
         rows = torch.utils.data.TensorDataset(*torch.randint(VOCABULARY, (2, 160, 8)))
@@ -354,7 +355,6 @@ def test_the_metrics_count_the_work_in_few_calls_and_no_loader_is_kept_alive(tmp
         for point in (*each.sum.data_points, *each.gauge.data_points)
     }
 
-    print(result, metrics)
     assert (metrics["samples"], metrics["tokens"]) == (160, 1280)
     assert metrics["flops"] == pytest.approx(40 * result["flops"], rel=0.05)
     assert metrics["memory"] > 1e8 and 0 < metrics["utilization"] < 1
@@ -405,7 +405,7 @@ SLOW = pytest.mark.frameworks
     [
         ("fsdp", "forward", "train.py:10 slow_layer, in the forward pass"),
         # The peer waits in its next forward pass, where DDP broadcasts the buffers.
-        ("ddp", "optimizer", "more than peers in the optimizer"),
+        pytest.param("ddp", "optimizer", "more than peers in the optimizer", marks=SLOW),
         pytest.param("ddp", "backward", "more than peers in the backward pass", marks=SLOW),
         pytest.param("fsdp", "backward", "train.py:10 slow_layer, in the backward pass", marks=SLOW),
         pytest.param("fsdp", "optimizer", "in the optimizer", marks=SLOW),

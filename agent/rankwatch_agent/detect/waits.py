@@ -5,7 +5,7 @@ All phases then take equally long on all ranks. But samples of their stacks show
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from statistics import median_high
+from statistics import median_high, median_low
 from typing import NamedTuple
 
 from rankwatch.schema.causes import StackSamples
@@ -69,12 +69,15 @@ class Waits:
             return
         shares = {rank: [one.waiting / one.samples for one in each] for rank, each in profiles.items()}
         typical = [median_high(each) for each in zip(*shares.values(), strict=True)]
+        common_s = median_low(self._cpu_wait_s.values())
         for rank, own in shares.items():
             share, step_s = (
                 min(peers - each for peers, each in zip(typical, own, strict=True)),
                 self._step_s[rank],
             )
-            if step_s and share - self._cpu_wait_s[rank] / step_s >= _LEAST_SHARE:
+            # What all ranks wait for a core mostly evens out.
+            crowded_s = self._cpu_wait_s[rank] - min(self._cpu_wait_s[rank], common_s) / 2
+            if step_s and share - crowded_s / step_s >= _LEAST_SHARE:
                 line = busiest_line(profiles[rank], None)
                 yield Awaited(
                     rank,

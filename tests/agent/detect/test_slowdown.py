@@ -102,6 +102,16 @@ def test_a_crowded_cpu_is_info(ranks, parts):
     assert (found.severity, found.evidence["rule"]) == ("info", "crowded_cpu")
 
 
+def test_a_phase_that_waits_for_others_on_a_crowded_cpu_is_named_with_that_doubt():
+    def change(step, _):
+        return times(2, data=10 + 200 * (step >= 60), cpu_wait=RUNS_MS)
+
+    (found,) = slowdowns(change, since=0)
+
+    assert found.severity == "info"
+    assert "waiting for input. The CPU is crowded, which may explain it" in found.message
+
+
 def test_more_computing_on_a_cpu_that_was_always_crowded_is_a_slowdown():
     def change(step, _):
         more_ms = 100 * (step >= 60)

@@ -143,10 +143,12 @@ class Slowdown(Detector):
         rows = [row for row, rank in enumerate(self._ranks) if reported_at >= since and rank in stragglers]
         row, column = _where(extras, extra_s, rows)
         part = list(PARTS)[column]
-        own_s = self._uncrowded_s(usual, now, part, expected_s)
+        own_s = _uncrowded_s(usual, now)
         own_ratio, is_one_part = own_s / expected_s, extras[row, column] >= _ONE_PART * extra_s
         is_clear = own_ratio >= (_ONE_PART_RATIO if is_one_part else _LEAP)
         is_clear &= lasted_s * (1 - 1 / max(own_ratio, 1)) >= _LEAST_LOST_S
+        is_doubtful = self._is_doubtful(usual, now, part, own_ratio)
+        is_clear &= not is_doubtful
         if not (is_clear or lasted_s >= LASTING_S):
             return
         if is_one_part:
@@ -162,7 +164,7 @@ class Slowdown(Detector):
             or lasted_s >= _PATIENCE_S + 4 * now.seconds
         ):
             return
-        is_grave = is_clear or own_ratio >= GRAVE
+        is_grave = is_clear or (own_ratio >= GRAVE and not is_doubtful)
         is_repeat = self._clock_s - self._warned[0] < _QUIET_S and now.seconds < NOTICEABLE * self._warned[1]
         # Unseen input may have grown, and a straggler has a finding of its own.
         may_warn = now.work and reported_at < since and not is_repeat
@@ -199,6 +201,8 @@ class Slowdown(Detector):
             cause = (
                 where if ranks else "spread over the phases. Look at the device's clocks and the host's load"
             )
+        if is_doubtful and evidence["rule"] != "crowded_cpu":
+            cause += ". The CPU is crowded, which may explain it"
         suspects = known(*ranks) if len(ranks) < len(self._ranks) or len(self._ranks) == 1 else []
         suspects = stragglers if rows else suspects
         who = f"{self.job.describe(suspects)}, " if suspects else ""
@@ -221,18 +225,14 @@ class Slowdown(Detector):
             self._usual, self._ordinary, self._first, self._before = now, [], None, []
             self._warned = (self._clock_s, now.seconds) if severity == "warning" else self._warned
 
-    def _uncrowded_s(self, usual: Pace, now: Pace, part: str, expected_s: float) -> float:
-        """What a step would surely take now, had the CPU been no more crowded than it was."""
-        rise = max(now.crowding / usual.crowding, 1.0)
-        waited_s = max(now.cpu_wait_s - now.cpu_run_s * (usual.crowding - 1), 0.0)
-        own_s = min(now.seconds / rise, now.seconds - waited_s / len(self._ranks))
-        # How long data workers and the threads of a collective wait for a core is not known.
-        has_helpers = part in (FORWARD, BACKWARD) and len(self._ranks) > 1
-        if has_helpers or (part == DATA and not self._infers_input):
-            is_sure = own_s >= _LEAP * expected_s * (rise if rise >= _MORE_CROWDED else 1)
-            if not is_sure and (rise >= _MORE_CROWDED or now.crowding >= _CROWDED):
-                return expected_s
-        return own_s
+    def _is_doubtful(self, usual: Pace, now: Pace, part: str, own_ratio: float) -> bool:
+        """How long data workers and the threads of a collective wait for a core is not known."""
+        has_peers = part in (FORWARD, BACKWARD) and len(self._ranks) > 1
+        if not (has_peers or (part == DATA and not self._infers_input)):
+            return False
+        if (rise := now.crowding / usual.crowding) >= _MORE_CROWDED:
+            return own_ratio < _LEAP * rise
+        return now.crowding >= _CROWDED and own_ratio < _LEAP
 
     def _flops_ratio(self, since: int) -> float:
         """The same input can take more arithmetic, as when layers are unfrozen."""
@@ -240,6 +240,12 @@ class Slowdown(Detector):
         after = [flops for step, flops in self._flops.items() if step >= since]
         most = max(before, default=0.0)
         return after[-1] / most if after and most else 1.0
+
+
+def _uncrowded_s(usual: Pace, now: Pace) -> float:
+    """What a step would take now, had the CPU been no more crowded than it was."""
+    waited_s = max(now.cpu_wait_s - now.cpu_run_s * (usual.crowding - 1), 0.0) / len(now.parts)
+    return min(now.seconds * usual.crowding / now.crowding, now.seconds - waited_s)
 
 
 def _expected_s(usual: Pace, now: Pace) -> float:

@@ -30,16 +30,20 @@ STEADY = {
 }
 
 
-def environment(variables: Mapping[str, str]) -> dict[str, str]:
+def environment(variables: Mapping[str, str | None]) -> dict[str, str]:
+    """None removes a variable."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("RANKWATCH", "OTEL_"))}
-    return {**kept, **STEADY, **variables}
+    return {name: value for name, value in {**kept, **STEADY, **variables}.items() if value is not None}
 
 
 class Trainer:
     """`job` holds the arguments of `_training.make_step`."""
 
     def __init__(
-        self, job: Mapping[str, Any], variables: Mapping[str, str] = {}, python: Path | str = sys.executable
+        self,
+        job: Mapping[str, Any],
+        variables: Mapping[str, str | None] = {},
+        python: Path | str = sys.executable,
     ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="rankwatch-benchmark-")
         self._runs = Path(self._folder.name, "runs")

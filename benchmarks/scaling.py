@@ -7,12 +7,13 @@ from benchmarks.harness import Spread, at_most, print_table
 CASES = [(100, 150), (1000, 40), (10_000, 9)]
 # Linear, with room for tables that outgrow the caches.
 MAX_GROWTH = 1.5
+MAX_MICROSECONDS = 15
 
 
 def microseconds_per_tensor(tensors: int, rounds: int) -> Spread:
     job = {"tensors": tensors, "tokens": 1}
     trainers = {"off": Trainer(job), "on": Trainer(job, {**WATCHED, "RANKWATCH_INTERVAL": "1"})}
-    with warmed_up(trainers, steps=2):
+    with warmed_up(trainers, steps=4):
         watched = trainers["on"]
         background_before_s = watched.background_s
         seconds = take_turns(trainers, rounds)
@@ -26,12 +27,13 @@ def main() -> None:
     growth = {tensors: cost.median / costs[CASES[0][0]].median for tensors, cost in costs.items()}
     print_table(
         "Added CPU time with every step checked, export included",
-        ["Parameters", "ms a step", "µs a parameter", "Times the first row", "Target"],
+        ["Parameters", "ms a step", "µs a parameter", "Target", "Times the first row", "Target"],
         [
             [
                 f"{tensors:,}",
                 f"{cost.median * tensors / 1000:.1f}",
                 f"{cost:.1f}",
+                at_most(cost.median, MAX_MICROSECONDS),
                 f"{growth[tensors]:.2f}",
                 at_most(growth[tensors], MAX_GROWTH),
             ]

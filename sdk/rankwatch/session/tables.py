@@ -110,9 +110,8 @@ class TableRecorder:
         versions = measurement.versions if with_versions else b""
         if scale is None and listing.packed_ids and measurement.is_whole:
             self._bill(scope, len(listing.infos))
-            for table in _tables(
-                scope, step, time.time_ns(), listing.packed_ids, measurement.packed, versions
-            ):
+            stats = memoryview(measurement.packed)
+            for table in _tables(scope, step, time.time_ns(), listing.packed_ids, stats, versions):
                 self._queue.put(table)
         else:
             readings = [Readings(listing.infos, measurement)]
@@ -169,9 +168,9 @@ class TableRecorder:
         ids, names = self._ids.assign(infos)
         for part in names:
             self._queue.put(part, sticky_key=("names", part.first))
-        if None in ids:
+        if (ids < 0).any():
             self._coverage.skip("some tensors", f"past the limit of {MAX_TENSOR_IDS:,} names and shapes")
-        return np.array([-1 if tensor_id is None else tensor_id for tensor_id in ids], np.int32)
+        return ids
 
 
 def _tables(

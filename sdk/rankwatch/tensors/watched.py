@@ -109,18 +109,28 @@ class TensorSource:
 
 
 class TensorIds:
-    def __init__(self) -> None:
-        self._ids: dict[TensorInfo, int] = {}
+    """Knows a tensor by the 64-bit hash of its description, since a dict takes eight times the memory."""
 
-    def assign(self, infos: Sequence[TensorInfo]) -> tuple[list[int | None], list[TensorNames]]:
-        """The id of each (None past the limit), and the records that announce the new ones."""
-        ids: list[int | None] = [self._ids.get(info) for info in infos]
-        first, new = len(self._ids), []
-        if None in ids:
-            for at, info in enumerate(infos):
-                if info not in self._ids and len(self._ids) < MAX_TENSOR_IDS:
-                    self._ids[info] = len(self._ids)
-                    new.append(info)
-                ids[at] = self._ids.get(info)
-        starts = range(0, len(new), _NAMES_PER_RECORD)
-        return ids, [TensorNames(first=first + at, tensors=new[at : at + _NAMES_PER_RECORD]) for at in starts]
+    def __init__(self) -> None:
+        # Sorted, and the id of each. The last stands for all that have no id, and ends every search.
+        self._hashes, self._ids = np.array([np.iinfo(np.int64).max]), np.array([-1], np.int32)
+
+    def assign(self, infos: Sequence[TensorInfo]) -> tuple[np.ndarray, list[TensorNames]]:
+        """The id of each (-1 past the limit), and the records that announce the new ones."""
+        hashes, first = np.fromiter(map(hash, infos), np.int64, len(infos)), len(self._ids) - 1
+        ids = self._find(hashes)
+        if first >= MAX_TENSOR_IDS or not len(unknown := np.flatnonzero(ids < 0)):
+            return ids, []
+        rows = unknown[np.sort(np.unique(hashes[unknown], return_index=True)[1])][: MAX_TENSOR_IDS - first]
+        order = np.argsort(hashes[rows])
+        places = self._hashes.searchsorted(hashes[rows[order]])
+        self._hashes = np.insert(self._hashes, places, hashes[rows[order]])
+        self._ids = np.insert(self._ids, places, first + order)
+        return self._find(hashes), [
+            TensorNames(first=first + at, tensors=[infos[row] for row in rows[at : at + _NAMES_PER_RECORD]])
+            for at in range(0, len(rows), _NAMES_PER_RECORD)
+        ]
+
+    def _find(self, hashes: np.ndarray) -> np.ndarray:
+        places = self._hashes.searchsorted(hashes)
+        return self._ids[np.where(self._hashes[places] == hashes, places, -1)]

@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, SequentialSampler
 
 from rankwatch.export.queue import Deferred
+from rankwatch.frameworks.torch.layout import local
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.frameworks.torch.resume_step import (
     Loaded,
@@ -37,6 +38,7 @@ from rankwatch.session.step import Step
 from rankwatch.settings.checkpoints import VERIFY
 from rankwatch.settings.core import DIR
 from rankwatch.tensors import Measurement, measure
+from rankwatch.tensors.watched import shared_shape
 
 if TYPE_CHECKING:
     from rankwatch.session.recorder import Recorder
@@ -172,9 +174,7 @@ class Resumes(Probe):
         }
 
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = {
-            name: tuple(getattr(each, "_local_tensor", each).shape) for name, each in self._trained().items()
-        }
+        shapes = {name: shared_shape(local(each).shape) for name, each in self._trained().items()}
         return shapes or self._first_shapes
 
     def _updated_ids(self) -> set[int]:

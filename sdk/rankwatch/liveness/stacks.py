@@ -63,9 +63,14 @@ def dumped_stacks(dump: str, thread: int | None = None) -> list[list[Frame]]:
 def _with_backward(own: list[_Place], others: Iterable[list[_Place]]) -> list[Frame]:
     """On a GPU, backward runs on a thread that Python did not start, while its caller waits."""
     if own and "/torch/autograd/" in own[0][0]:
-        foreign = (places for places in others if places and places[-1][2] not in ("_bootstrap", "<module>"))
+        foreign = (places for places in others if places and not _is_pythons_own(places[-1]))
         own = max(foreign, key=len, default=[]) + own
     return stack_of(own)
+
+
+def _is_pythons_own(outermost: _Place) -> bool:
+    file, _, function = outermost
+    return file.endswith("/threading.py") or function == "<module>"
 
 
 def is_standard_library(frame: Frame) -> bool:

@@ -60,6 +60,8 @@ class TensorSource:
     # For the coverage, when there is nothing to read.
     why_no_gradients = "no parameter had one at an update"
     why_no_state = "no optimizer with state was found"
+    # Whether the counts that the kernel reads from torch's tensors tell the job's writes from faults.
+    counts_writes = False
 
     def read_weights(self) -> Reading:
         return self._with_versions(self.weights())
@@ -75,7 +77,8 @@ class TensorSource:
 
     def _with_versions(self, watched: list[Watched]) -> Reading:
         listing, measurement = read(watched)
-        measurement.versions = measurement.versions or np.array(self.versions(watched), "<i8").tobytes()
+        if not (self.counts_writes and measurement.versions):
+            measurement.versions = np.array(self.versions(watched), "<i8").tobytes()
         return listing, measurement
 
     def weights(self) -> list[Watched]:

@@ -20,12 +20,12 @@ SCRIPT = """
 
         def record(self):
             assert not device.capturing
-            self.ms = device.now_ms
+            self.ms, device.questions = device.now_ms, 0
 
         def query(self):
             # The training thread may ask whether the device is behind, and must not wait for it.
             device.questions += threading.current_thread() is threading.main_thread()
-            assert device.questions < 200 or device.caught_up
+            assert device.questions < 30 or device.caught_up
             return device.caught_up
 
         def elapsed_time(self, end):

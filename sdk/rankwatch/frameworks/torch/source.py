@@ -43,6 +43,8 @@ _LAZY = nn.parameter.UninitializedTensorMixin
 
 
 class TorchSource(TensorSource):
+    counts_writes = True
+
     def __init__(self) -> None:
         self.registry = ModuleRegistry()
         # By id, in the order of their making.

@@ -26,18 +26,22 @@ RECIPES = {
     "frozen_layers": 1,
     "lora": 1,
     "two_optimizers": 1,
+    "experts_with_an_average": 2,
     "sparse_embeddings": 1,
     "lbfgs": 1,
     "compiled": 1,
     "resume": 1,
 }
 PRETRAINED = "distilgpt2"
-PRETRAINED_PYTHON = rig.REPO / ".venvs" / "torch-frameworks" / "bin" / "python"
+POST_TRAINING = ("trl_sft", "trl_dpo", "trl_grpo")
+# These run in the environment that has transformers and TRL.
+WITH_FRAMEWORKS = (PRETRAINED, *POST_TRAINING)
+FRAMEWORKS_PYTHON = rig.REPO / ".venvs" / "torch-frameworks" / "bin" / "python"
 FULL_STEPS, QUICK_STEPS, PRETRAINED_STEPS = 1400, 200, 60
 
 
 def start_recipe(folder: Path, name: str, steps: int, **env: object) -> rig.Job:
-    options = {"python": PRETRAINED_PYTHON} if name == PRETRAINED else {"ranks": RECIPES[name]}
+    options = {"python": FRAMEWORKS_PYTHON} if name in WITH_FRAMEWORKS else {"ranks": RECIPES[name]}
     env = {"RANKWATCH_INTERVAL": 1, **env}
     return rig.Job(folder, RECIPES_SCRIPT, name, steps, env=env, **options)
 
@@ -62,16 +66,20 @@ def finished_jobs(names: list[str], steps: int, interval: str) -> Iterator[tuple
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.healthy", description=__doc__)
     parser.add_argument(
-        "--full", action="store_true", help=f"21,000 steps, and {PRETRAINED}, which it downloads"
+        "--full",
+        action="store_true",
+        help=f"{FULL_STEPS:,} steps each, with TRL's trainers and {PRETRAINED}, which it downloads",
     )
     parser.add_argument("--interval", default="1", help="RANKWATCH_INTERVAL; 1 by default")
     parser.add_argument("names", nargs="*", metavar="RECIPE", help="only these")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - {*RECIPES, PRETRAINED}:
-        parser.error(f"no recipe named {min(unknown)!r}; there are: {', '.join(RECIPES)}, {PRETRAINED}")
+    if unknown := set(arguments.names) - {*RECIPES, *WITH_FRAMEWORKS}:
+        parser.error(
+            f"no recipe named {min(unknown)!r}; there are: {', '.join([*RECIPES, *WITH_FRAMEWORKS])}"
+        )
 
     rows, total, alarms = [], 0, 0
-    names = arguments.names or [*RECIPES, *[PRETRAINED] * arguments.full]
+    names = arguments.names or [*RECIPES, *WITH_FRAMEWORKS * arguments.full]
     for name, job in finished_jobs(names, FULL_STEPS if arguments.full else QUICK_STEPS, arguments.interval):
         losses, findings, own_alarms = job.result(), job.findings(), job.alarms()
         print(

@@ -4,6 +4,7 @@ Nothing here imports rankwatch. With RANK and WORLD_SIZE set, a recipe runs unde
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import json
@@ -94,6 +95,28 @@ class LowRank(nn.Module):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.base(inputs) + self.up(self.down(inputs))
+
+
+class Experts(nn.Module):
+    """Each token goes to one expert. A bias that all ranks update together evens out the load."""
+
+    def __init__(self, width: int = 32, count: int = 8) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, count, bias=False)
+        self.experts = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(count))
+        self.bias = nn.Buffer(torch.zeros(count))
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        scores = self.router(hidden).softmax(-1)
+        chosen, output = (scores + self.bias).argmax(-1), hidden.clone()
+        for number, expert in enumerate(self.experts):
+            if (rows := chosen == number).any():
+                output[rows] += scores[rows][:, number, None] * functional.gelu(expert(hidden[rows]))
+        load = chosen.flatten().bincount(minlength=len(self.experts)).float()
+        if WORLD_SIZE > 1:
+            dist.all_reduce(load)
+        self.bias += 1e-3 * (load.mean() - load).sign()
+        return output
 
 
 def spread(model: nn.Module) -> nn.Module:
@@ -260,6 +283,23 @@ def two_optimizers(steps: int) -> Iterator[torch.Tensor]:
 
 
 @recipe
+def experts_with_an_average(steps: int) -> Iterator[torch.Tensor]:
+    """One optimizer for the experts and one for the rest, and a moving average of the weights."""
+    model = nn.Sequential(nn.Embedding(128, 32), Experts(), nn.LayerNorm(32), nn.Linear(32, 128))
+    average, experts = copy.deepcopy(model).requires_grad_(False), list(model[1].experts.parameters())
+    rest = [each for name, each in model.named_parameters() if "experts" not in name]
+    options = {"find_unused_parameters": True, "broadcast_buffers": False}
+    called = nn.parallel.DistributedDataParallel(model, **options) if WORLD_SIZE > 1 else model
+
+    def follow() -> None:
+        for slow, fast in zip(average.parameters(), model.parameters(), strict=True):
+            slow.lerp_(fast.detach(), 0.01)
+
+    optimizers = [torch.optim.SGD(experts, 0.02, momentum=0.95), torch.optim.AdamW(rest, 3e-3)]
+    return fit(called, optimizers, characters(), steps, after_update=follow)
+
+
+@recipe
 def sparse_embeddings(steps: int) -> Iterator[torch.Tensor]:
     model = nn.Sequential(nn.Embedding(128, 16, sparse=True), nn.Linear(16, 128))
     optimizers = [
@@ -326,6 +366,15 @@ def distilgpt2(steps: int) -> Iterator[torch.Tensor]:
         steps,
         before_update=functools.partial(nn.utils.clip_grad_norm_, list(model.parameters()), 1.0),
     )
+
+
+def _post_training(kind: str, steps: int) -> list[torch.Tensor]:
+    import post_training
+
+    return list(torch.tensor(post_training.losses(kind, TEXT, steps)))
+
+
+RECIPES |= {f"trl_{kind}": functools.partial(_post_training, kind) for kind in ("sft", "dpo", "grpo")}
 
 
 def main() -> None:

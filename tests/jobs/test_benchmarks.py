@@ -4,12 +4,14 @@ import math
 
 import pytest
 from benchmarks.detection.campaign import run_campaign
-from benchmarks.healthy import PRETRAINED, RECIPES, start_recipe
+from benchmarks.healthy import PRETRAINED, RECIPES, WITH_FRAMEWORKS, start_recipe
 
 from rankwatch.schema.records import Coverage
 
 
-@pytest.mark.parametrize("name", [*RECIPES, pytest.param(PRETRAINED, marks=pytest.mark.frameworks)])
+@pytest.mark.parametrize(
+    "name", [*RECIPES, *(pytest.param(name, marks=pytest.mark.frameworks) for name in WITH_FRAMEWORKS)]
+)
 def test_a_healthy_recipe_gives_no_alarm(tmp_path, name):
     steps = 6 if name == PRETRAINED else 48
     job = start_recipe(tmp_path, name, steps, RANKWATCH_REPLAY_PERCENT=25).wait()

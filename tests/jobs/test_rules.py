@@ -39,11 +39,27 @@ ALONE = {
     "labels_all_masked": ["warning non_finite.None", "warning no_learning.zero_gradients"],
     "ema_rounded_away": ["info no_learning.average_rounded_away"],
     "stale_compiled_step": ["warning no_learning.weights_still"],
+    "clipping_a_used_iterator": ["warning training_loop.clipped_nothing"],
+    "two_optimizers_clipped_while_scaled": ["warning training_loop.clipped_while_scaled"],
+    "two_optimizers_clipped_before_backward": ["warning training_loop.clipping_misplaced"],
+    "fused_and_scaled_never_cleared": ["warning training_loop.gradients_not_cleared"],
+    "never_cleared_from_a_late_step": ["warning training_loop.gradients_not_cleared"],
+    "long_accumulation_zeroed": ["warning training_loop.gradients_discarded"],
+    "cleared_through_data_before_clipping": ["warning training_loop.gradients_discarded"],
+    "optimizer_of_another_copy": ["warning training_loop.optimizer_apart"],
+    "loss_made_anew": ["warning training_loop.optimizer_apart"],
+    "left_in_eval_from_the_first_step": ["warning training_loop.left_in_eval"],
+    "iterator_made_each_step": ["warning repeated_data.first_batch_only"],
+    "sampled_batches_reseeded_by_eval": ["warning repeated_data.random_stream"],
+    "reseeded_by_rare_evaluations": ["warning repeated_data.random_stream"],
+    "warm_up_never_stepped": ["warning no_learning.zero_rate"],
+    "short_job_with_a_weight_of_zero": ["warning no_learning.zero_loss"],
     "only_norms_train": ["warning stalled_parameter.no_optimizer"],
 }
 ON_TWO_RANKS = {
     "ranks_same_data": ["warning repeated_data.across_ranks"],
     "ranks_reseeded_alike": ["warning repeated_data.shared_random_stream"],
+    "inner_model_left_in_eval_late": ["warning training_loop.left_in_eval"],
     "sync_left_off": ["warning replica_divergence.not_averaged"],
     "codebook_diverges": ["warning replica_divergence.buffers"],
     "initialised_by_rank": ["warning replica_divergence.averaged_by_hand"],
@@ -55,11 +71,13 @@ ON_TWO_RANKS = {
 HEALTHY = """
     fisher_information_first gan sharpness_aware adversarial own_accumulator cleared_through_data
     limit_times_scale reused_rollouts mostly_equal_rewards full_batch unshuffled_epochs seeded_by_index
-    unused_parts frozen_on_the_way a_new_stage frozen_reference_copy one_synthetic_batch
+    unused_parts frozen_on_the_way a_new_stage frozen_reference_copy one_synthetic_batch trials_of_one_model
+    workers_with_labels_in_turn policy_with_late_rewards end_of_a_decay fine_tune_of_the_head
+    fixed_batch_beside_the_loader full_batch_by_next
 """
 HEALTHY_ON_TWO_RANKS = """
-    transfer_zeroed one_synthetic_batch local_sgd_by_hand accumulation_with_own_statistics
-    local_sgd_with_an_averager
+    master_weights transfer_zeroed an_ensemble one_synthetic_batch local_sgd_by_hand
+    accumulation_with_own_statistics local_sgd_with_an_averager seeded_alike_each_epoch
 """
 # These go by the clock, by chance or by which steps were read, and have their own tests.
 OTHER_KINDS = ("outside_write", "spike", "straggler", "slowdown", "memory_growth")
@@ -71,7 +89,7 @@ def verdicts(folder, cases, **options):
     assert len(set(trainings.values())) == len(cases), trainings
     found = [one for one in job.findings() if one.kind not in OTHER_KINDS]
     return job, {
-        case.partition(":")[0]: [
+        case.removesuffix(":bad"): [
             f"{one.severity} {one.kind}.{one.evidence.get('rule')}"
             for one in found
             if one.training == training
@@ -89,13 +107,28 @@ def test_each_bug_gets_the_rule_that_names_it(tmp_path, expected, ranks):
 
 @pytest.mark.parametrize(
     ("cases", "ranks"),
-    [([*HEALTHY.split(), *ALONE], 1), (["an_ensemble", *ON_TWO_RANKS, *HEALTHY_ON_TWO_RANKS.split()], 2)],
+    [([*HEALTHY.split(), *ALONE], 1), ([*HEALTHY_ON_TWO_RANKS.split(), *ON_TWO_RANKS], 2)],
     ids=["alone", "two ranks"],
 )
 def test_twins_and_lookalikes_get_no_finding(tmp_path, cases, ranks):
     _, found = verdicts(tmp_path, cases, ranks=ranks)
 
     assert found == {case: [] for case in cases}
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("model", ["sharded", "compiled"])
+def test_the_rules_hold_for_a_sharded_or_compiled_model_with_accumulation(tmp_path, model):
+    expected = {
+        model: [],
+        f"{model}:kept": ["warning training_loop.gradients_not_cleared"],
+        f"{model}:cleared": ["warning training_loop.gradients_discarded"],
+        f"{model}:eval": ["warning training_loop.left_in_eval"],
+        f"{model}:same": ["warning repeated_data.across_ranks"],
+    }
+    _, found = verdicts(tmp_path, list(expected), ranks=2)
+
+    assert found == expected
 
 
 def test_a_job_without_updates_is_told_what_was_seen_where_and_how_to_silence_it(tmp_path):

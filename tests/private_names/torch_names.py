@@ -203,7 +203,7 @@ TORCH = {
     disabled_function: "_torchdynamo_disable _torchdynamo_orig_callable",
     checkpointed: "_checkpoint_wrapped_module",
     scaler: "_scale",
-    loader_iterator: "_index_sampler _num_workers _num_yielded",
+    loader_iterator: "_dataset _index_sampler _num_workers _num_yielded",
     ddp: "_comm_hooks _lazy_init_ran",
     replicate_state: "_ddp _param_list",
     mesh: "_root_mesh",

@@ -85,6 +85,20 @@ class Rounds:
                 own[event.optimizer] = event, []
 
 
+class Trials:
+    """A search over settings may begin the same model again from the same seed, with a new optimizer."""
+
+    def __init__(self) -> None:
+        self._newest: dict[int | None, int] = {}
+
+    def begins(self, source: Source, record: LoopEvents) -> bool:
+        before = self._newest.get(source.rank)
+        numbers = [event.optimizer for event in record.events if isinstance(event, Updated)]
+        if numbers:
+            self._newest[source.rank] = max(before or 0, *numbers)
+        return before is not None and self._newest[source.rank] > before
+
+
 class Tally:
     """How often something held in the latest few rounds of each rank's optimizers."""
 

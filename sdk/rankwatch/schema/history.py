@@ -57,7 +57,7 @@ class SaveNote(msgspec.Struct, frozen=True, omit_defaults=True):
     world_size: int | None = None
     state: TrainingState = TrainingState()
     first_steps: list[StepTrace] = []
-    # The training has gone over its data in the same order more than once.
+    # The training goes over its data in the same order more than once.
     batches_recur: bool = False
     # It has put a generator back to an earlier state.
     random_states_recur: bool = False
@@ -74,6 +74,8 @@ class Restored(Record):
     state: TrainingState = TrainingState()
     # The keys of `state.weights` that no `load_state_dict` was seen to fill.
     not_loaded: list[str] = []
+    # That torch's generator had been given when the load began.
+    seed: int | None = None
 
 
 def weight_key(name: str, dtype: str, shape: tuple[int, ...]) -> str:

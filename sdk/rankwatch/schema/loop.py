@@ -39,6 +39,8 @@ class Fetched(_Event):
     shuffles: bool = False
     # Of a distributed sampler: equal in passes that have the same order.
     order: int | None = None
+    # The loader has more batches, and the job seems to take this one by `next(iter(loader))`.
+    is_by_next: bool = False
     # Several samples share a row.
     is_packed: bool = False
 
@@ -57,13 +59,19 @@ class Called(_Event):
 
 
 class Backward(_Event):
+    """It has no samples once many steps in a row have made one pass, from no gradients, and used it."""
+
+    # Of the gradients only.
     before: Samples
     after: Samples
 
 
 class Clipped(_Event):
     limit: float | None
+    # Of the gradients only. Empty after a single backward pass without a loss scaler.
     before: Samples
+    # It was given an iterator that had been used up.
+    is_spent: bool = False
 
 
 class Updated(_Event):
@@ -71,9 +79,12 @@ class Updated(_Event):
     # The lowest and the highest of its groups'. None if one is not a plain number.
     rates: tuple[float, float] | None
     before: Sample | None
+    # Only its gradients are of after the update.
     after: Sample | None
     # Before a loss scaler took it out of the gradients.
     loss_scale: float | None = None
+    # None of all its parameters had a gradient.
+    is_empty: bool = False
 
 
 LoopEvent = Fetched | Called | Backward | Clipped | Updated
@@ -101,6 +112,13 @@ class StepDigests(Record):
     # Generator name -> a digest of its state, at the first forward pass and at the end of the step.
     random_before: dict[str, int] = {}
     random_after: dict[str, int] = {}
+    # That torch's generator was last given.
+    seed: int | None = None
+    # A loader gave a batch; and the model ran without gradients, as in an evaluation or a rollout.
+    has_loader: bool = False
+    has_inference: bool = False
+    # No wrapper or mesh joins the model to other ranks, whatever mesh an earlier one had.
+    is_alone: bool = False
     # Those that training may write, and that nothing of torch's keeps equal among `replicas`.
     buffers: dict[str, int] = {}
     replicas: Replicas | None = None

@@ -240,3 +240,90 @@ def an_ensemble():
     torch.manual_seed(RANK)
     m[0].reset_parameters()
     fit(m, adam(m), batches(STEPS, seed=1))
+
+
+def trials_of_one_model():
+    """Each begins from the same weights and the same seed."""
+    m, data = mlp(lambda: nn.Dropout(0.1)), batches(6).dataset
+    start = copy.deepcopy(m.state_dict())
+    for rate in (1e-2, 3e-3, 1e-3, 3e-4):
+        m.load_state_dict(start)
+        torch.manual_seed(0)
+        fit(m, adam(m, rate), DataLoader(data, 16, shuffle=True))
+
+
+def workers_with_labels_in_turn():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            x, _ = samples(160, torch.utils.data.get_worker_info().id)
+            return ((row, at // 3 % 4) for at, row in enumerate(x))
+
+    m = mlp()
+    fit(m, adam(m), DataLoader(Stream(), 16, num_workers=2))
+
+
+def policy_with_late_rewards():
+    """Rollouts on each step, no reward for the first 55, and a loss that is zero throughout."""
+    m = mlp()
+    opt = adam(m)
+    for step, (x, _) in enumerate(batches(110)):
+        with torch.no_grad():
+            old = m(x[:2]).log_softmax(1)[:, 0]
+        advantages = torch.tensor([1.0, -1.0]) * (step == 55)
+        (-(m(x[:2]).log_softmax(1)[:, 0] - old).exp() * advantages).mean().backward()
+        opt.step(), opt.zero_grad()
+
+
+def end_of_a_decay():
+    m = mlp()
+    opt = adam(m)
+    schedule = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: max(1 - step / 45, 0))
+    fit(m, opt, batches(), lambda _: schedule.step())
+
+
+def fine_tune_of_the_head():
+    """A new head and a new optimizer, on a trunk that is frozen and in eval mode."""
+    m = mlp(lambda: nn.Dropout(0.1))
+    fit(m, adam(m), batches(12))
+    m.requires_grad_(False).eval()
+    m[-1] = nn.Linear(32, 4)
+    fit(m, adam(m[-1]), batches(STEPS))
+
+
+def fixed_batch_beside_the_loader():
+    m, clean = mlp(), batches(4, seed=7)
+    opt = adam(m)
+    for x, y in zip(*(each.split(16) for each in samples(16 * STEPS, 1)), strict=True):
+        other, labels = next(iter(clean))
+        update(m, opt, torch.cat([x, other]), torch.cat([y, labels]))
+
+
+def full_batch_by_next():
+    m, loader = mlp(), DataLoader(batches(4).dataset, 256)
+    opt = adam(m)
+    for _ in range(STEPS):
+        update(m, opt, *next(iter(loader)))
+
+
+def master_weights():
+    m = mlp()
+    masters = [each.detach().double().requires_grad_() for each in m.parameters()]
+    opt = torch.optim.AdamW(masters)
+    for x, y in batches(STEPS):
+        F.cross_entropy(m(x), y).backward()
+        for master, each in zip(masters, m.parameters(), strict=True):
+            master.grad, each.grad = each.grad.double(), None
+        opt.step(), opt.zero_grad()
+        with torch.no_grad():
+            torch._foreach_copy_(list(m.parameters()), masters)
+
+
+def seeded_alike_each_epoch():
+    """One rank's samples put the streams apart by chance, and each epoch's seed joins them again."""
+    m = DDP(mlp(lambda: nn.Dropout(0.1)))
+    opt = adam(m)
+    for epoch in range(3):
+        torch.manual_seed(epoch)
+        if RANK == 0 and not epoch:
+            torch.randn(4)
+        fit(m, opt, batches(8, skip=8 * epoch))

@@ -1,4 +1,4 @@
-"""`run.py NAME...` trains each in turn, and prints the number of its training. `NAME:bad` has the bug."""
+"""`run.py NAME...` trains each in turn, and prints the number of its training. `NAME:BUG` has a bug."""
 
 import gc
 import json
@@ -24,7 +24,7 @@ for case in sys.argv[1:]:
     if hasattr(healthy, name):
         getattr(healthy, name)()
     else:
-        (getattr(reported, name, None) or getattr(siblings, name))(bool(bad))
+        (getattr(reported, name, None) or getattr(siblings, name))(bad == "bad" or bad or False)
     trainings[case] = session().training
     gc.collect()
 print(json.dumps(trainings), flush=True)

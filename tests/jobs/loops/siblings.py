@@ -1,8 +1,10 @@
 """Other ways to break the same rules. Without `bad`, each is its healthy twin."""
 
+import copy
+
 import numpy as np
 import torch
-from reported import DDP, RANK, STEPS, F, adam, batches, fit, held_out, mlp, nn, samples
+from reported import DDP, RANK, STEPS, F, adam, batches, fit, held_out, mlp, nn, samples, update
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 
@@ -149,3 +151,183 @@ def rate_differs_by_hand(bad):
         if step == 1 and (RANK == 0 or not bad):
             opt.param_groups[0]["lr"] /= 2
         opt.step(), opt.zero_grad()
+
+
+def clipping_a_used_iterator(bad):
+    m = mlp()
+    trainable = filter(lambda each: each.requires_grad, m.parameters())
+    trainable = trainable if bad else list(trainable)
+    opt = torch.optim.AdamW(trainable)
+    for x, y in batches(110):
+        F.cross_entropy(m(x), y).backward()
+        nn.utils.clip_grad_norm_(trainable, 1.0)
+        opt.step(), opt.zero_grad()
+
+
+def two_optimizers_clipped_while_scaled(bad):
+    m = mlp()
+    optimizers, scaler = (adam(m[:3]), adam(m[3:])), torch.amp.GradScaler("cpu")
+    for x, y in batches(20):
+        scaler.scale(F.cross_entropy(m(x), y)).backward()
+        for opt in optimizers:
+            if not bad:
+                scaler.unscale_(opt)
+            nn.utils.clip_grad_norm_(opt.param_groups[0]["params"], 1.0)
+            scaler.step(opt)
+        scaler.update(), m.zero_grad()
+
+
+def two_optimizers_clipped_before_backward(bad):
+    m = mlp()
+    first, second = adam(m[:3]), adam(m[3:])
+    for x, y in batches(20):
+        loss = F.cross_entropy(m(x), y)
+        if bad:
+            nn.utils.clip_grad_norm_(m.parameters(), 1.0)
+        loss.backward()
+        first.step()
+        if not bad:
+            nn.utils.clip_grad_norm_(m[3:].parameters(), 1.0)
+        second.step(), m.zero_grad()
+
+
+def fused_and_scaled_never_cleared(bad):
+    m = mlp()
+    opt, scaler = torch.optim.AdamW(m.parameters(), fused=True), torch.amp.GradScaler("cpu")
+    for x, y in batches(20):
+        scaler.scale(F.cross_entropy(m(x), y)).backward()
+        scaler.step(opt), scaler.update()
+        if not bad:
+            opt.zero_grad()
+
+
+def long_accumulation_zeroed(bad):
+    m = mlp()
+    opt, scaler = adam(m), torch.amp.GradScaler("cpu")
+    for i, (x, y) in enumerate(batches(48)):
+        if bad or not i % 8:
+            opt.zero_grad()
+        scaler.scale(F.cross_entropy(m(x), y) / 8).backward()
+        if i % 8 == 7:
+            scaler.unscale_(opt)
+            nn.utils.clip_grad_norm_(m.parameters(), 0.1)
+            scaler.step(opt), scaler.update()
+
+
+def cleared_through_data_before_clipping(bad):
+    m = mlp()
+    opt = adam(m)
+    for x, y in batches(20):
+        F.cross_entropy(m(x), y).backward()
+        for each in m.parameters() if bad else ():
+            each.grad.data.zero_()
+        nn.utils.clip_grad_norm_(m.parameters(), 1.0)
+        opt.step(), opt.zero_grad()
+
+
+def optimizer_of_another_copy(bad):
+    m = mlp()
+    opt = adam(m)
+    fit(copy.deepcopy(m) if bad else m, opt, batches(20))
+
+
+def loss_made_anew(bad):
+    m = mlp()
+    opt = adam(m)
+    for x, y in batches(20):
+        loss = F.cross_entropy(m(x), y)
+        (loss.detach().requires_grad_() if bad else loss).backward()
+        opt.step(), opt.zero_grad()
+
+
+def left_in_eval_from_the_first_step(bad):
+    m = mlp(lambda: nn.Dropout(0.2))
+    fit(m, adam(m), batches(20), lambda i: i % 10 or (held_out(m.eval()), bad or m.train()))
+
+
+def inner_model_left_in_eval_late(bad):
+    m = DDP(mlp(lambda: nn.Dropout(0.2)))
+    fit(m, adam(m), batches(90), lambda i: i == 75 and (held_out(m.module.eval()), bad or m.train()))
+
+
+def iterator_made_each_step(bad):
+    m, loader = mlp(), batches(20)
+    opt, made_once = adam(m), iter(loader)
+    for _ in range(20):
+        update(m, opt, *next(iter(loader) if bad else made_once))
+
+
+def sampled_batches_reseeded_by_eval(bad):
+    """As in nanoGPT: there is no loader, and the first evaluation comes before the first update."""
+    m, (x, y) = mlp(), samples(4096, 1)
+    opt = adam(m)
+    for step in range(30):
+        if not step % 10:
+            held_out(m.eval()), m.train()
+            np.random.seed(0 if bad else step)
+        rows = np.random.randint(len(x), size=16)
+        update(m, opt, x[rows], y[rows])
+
+
+def reseeded_by_rare_evaluations(bad):
+    m = mlp(lambda: nn.Dropout(0.2))
+    fit(
+        m, adam(m), batches(250), lambda i: i % 80 == 79 and (evaluate(m), torch.manual_seed(0 if bad else i))
+    )
+
+
+def evaluate(m):
+    held_out(m.eval()), m.train()
+
+
+def warm_up_never_stepped(bad):
+    m = mlp()
+    opt = adam(m)
+    schedule = torch.optim.lr_scheduler.LambdaLR(opt, lambda s: min(s / 10, 1))
+    fit(m, opt, batches(20), lambda _: bad or schedule.step())
+
+
+def short_job_with_a_weight_of_zero(bad):
+    m = mlp()
+    opt = adam(m)
+    for x, y in batches(20):
+        (F.cross_entropy(m(x), y) * (1 // 2 if bad else 1 / 2)).backward()
+        opt.step(), opt.zero_grad()
+
+
+def never_cleared_from_a_late_step(bad):
+    m = mlp()
+    opt = adam(m)
+    for i, (x, y) in enumerate(batches(270)):
+        F.cross_entropy(m(x), y).backward()
+        opt.step()
+        if not (bad and i > 100):
+            opt.zero_grad()
+
+
+def sharded(bug):
+    from torch.distributed.fsdp import fully_shard
+
+    m = mlp(lambda: nn.Dropout(0.1))
+    fully_shard(m[0]), fully_shard(m)
+    torch.manual_seed(RANK)
+    careless(m, bug)
+
+
+def compiled(bug):
+    careless(torch.compile(DDP(mlp(lambda: nn.Dropout(0.1))), backend="aot_eager"), bug)
+
+
+def careless(m, bug):
+    opt = adam(m)
+    for i, (x, y) in enumerate(batches(48, seed=1 if bug == "same" else None)):
+        if bug == "cleared":
+            opt.zero_grad()
+        F.cross_entropy(m(x), y).backward()
+        if i % 3 == 2:
+            nn.utils.clip_grad_norm_(m.parameters(), 1.0)
+            opt.step()
+            if bug != "kept":
+                opt.zero_grad()
+        if i == 14:
+            held_out(m.eval()), m.train(bug != "eval")

@@ -9,9 +9,11 @@ from rankwatch.schema.loop import Backward, Called, Clipped, Fetched, LoopEvents
 from rankwatch.schema.records import Source
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
-from rankwatch_agent.detect.rules import Round, Rounds, Rule, Tally, at, optimizer_in
+from rankwatch_agent.detect.recent import Recent
+from rankwatch_agent.detect.rules import Round, Rounds, Rule, at, optimizer_in
 
-_UPDATES_IN_A_ROW = 12
+# A long accumulation makes few updates, and loses many batches in each.
+_BATCHES, _FEWEST_UPDATES = 12, 4
 
 
 class _Pass(NamedTuple):
@@ -26,19 +28,23 @@ class GradientsDiscarded(Detector):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._rounds, self._tally = Rounds(self), Tally(_UPDATES_IN_A_ROW)
+        self._rounds = Rounds(self)
+        # By rank and optimizer: the updates in a row that lost batches.
+        self._in_a_row: Recent[tuple[int | None, int], int] = Recent(1024)
         self._rule = Rule(self, "training_loop", "gradients_discarded")
 
     def observe(self, source: Source, record: LoopEvents) -> Iterator[Finding]:
         for round_ in self._rounds.of(source, record):
             lost, kept = _lost_and_kept(round_)
-            if self._tally.add(source, round_, lost > 0) == _UPDATES_IN_A_ROW:
+            key = source.rank, round_.update.optimizer
+            updates = self._in_a_row[key] = self._in_a_row.get(key, 0) + 1 if lost else 0
+            if updates >= _FEWEST_UPDATES and updates * lost >= _BATCHES:
                 yield from self._rule.broken(
                     [source.rank],
                     record.step,
                     f"the gradients of {f'{lost} of {lost + kept} batches' if kept else 'every batch'} were "
                     f"cleared between backward{at(record, Backward)} and the step of "
-                    f"{optimizer_in(record, round_.update.optimizer)}, {_UPDATES_IN_A_ROW} updates in a row",
+                    f"{optimizer_in(record, round_.update.optimizer)}, {updates} updates in a row",
                     "Call zero_grad() only after optimizer.step()",
                     batches_lost=lost,
                     batches_kept=kept,
@@ -67,7 +73,7 @@ def _lost_and_kept(round_: Round) -> tuple[int, int]:
             held = [] if event.before is None or event.before.norm else held
         elif (before := event.before.get(number)) and (left := event.after.get(number)):
             # Sharpness-aware training and meta-learning use gradients to move the weights for a while.
-            if not update.before or before.weights != update.before.weights:
+            if not update.before or left.weights != update.before.weights:
                 return 0, 0
             if not before.norm:
                 cleared += () if any(other.norm for other in event.before.values()) else held

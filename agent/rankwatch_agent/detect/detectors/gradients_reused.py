@@ -7,9 +7,10 @@ from rankwatch.schema.loop import Backward, LoopEvents, Updated
 from rankwatch.schema.records import Source
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
+from rankwatch_agent.detect.recent import Recent
 from rankwatch_agent.detect.rules import Round, Rounds, Rule, Tally, at, optimizer_in
 
-_TIMES, _OF_UPDATES = 8, 24
+_TIMES, _OF_UPDATES = 6, 24
 
 
 class GradientsReused(Detector):
@@ -22,7 +23,7 @@ class GradientsReused(Detector):
         self._twice = Rule(self, "training_loop", "stepped_twice")
         self._kept, self._repeated = Tally(_OF_UPDATES), Tally(_OF_UPDATES)
         # The update that last followed a backward pass. Gradients set by hand may stay the same.
-        self._fresh: dict[int | None, Updated] = {}
+        self._fresh: Recent[tuple[int | None, int], Updated] = Recent(1024)
 
     def observe(self, source: Source, record: LoopEvents) -> Iterator[Finding]:
         for round_ in self._rounds.of(source, record):
@@ -37,9 +38,10 @@ class GradientsReused(Detector):
                     "Call optimizer.zero_grad() after each optimizer.step()",
                 )
             has_backward = any(isinstance(event, Backward) for event in events)
-            is_repeat = not has_backward and self._fresh.get(source.rank) is previous and _is_same(round_)
+            key = source.rank, update.optimizer
+            is_repeat = not has_backward and self._fresh.get(key) is previous and _is_same(round_)
             if has_backward:
-                self._fresh[source.rank] = update
+                self._fresh[key] = update
             if self._repeated.add(source, round_, is_repeat) >= _TIMES:
                 yield from self._twice.broken(
                     [source.rank],

@@ -1,5 +1,6 @@
 """A loader's batches are full, and do not repeat across its workers or within a pass."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -42,6 +43,8 @@ class LoaderBatches(Detector):
                     record.step,
                     f"{repeats} of {len(batches)} batches in one pass of {loader} repeat an earlier one",
                     "Check that the data set's __getitem__ goes by its index, and holds no copies",
+                    # With shuffling, copies are the usual way to lengthen an epoch.
+                    "info" if last.shuffles else "warning",
                     repeats=repeats,
                 )
             if len(batches) >= _SHORT_BATCHES and all(map(_is_short, batches[-_SHORT_BATCHES:])):
@@ -64,10 +67,13 @@ def _workers_agree(batches: list[Fetched]) -> bool:
     shared = [turn for turn in turns.values() if len(turn) > 1]
     if len(shared) < _TURNS_OF_WORKERS:
         return False
+    shapes = [shape for _, shape in batches[0].tensors]
     return any(
         all(len({each.get(place) for each in turn}) == 1 for turn in shared)
         and 2 * len({turn[0].get(place) for turn in shared}) > max(len(shared), _TURNS_OF_WORKERS)
-        for place in shared[0][0]
+        for place in telling(batches[0])
+        # Labels can agree because the samples are sorted, or take turns.
+        if len(shapes[place]) > 1 or math.prod(shapes[place]) == max(map(math.prod, shapes))
     )
 
 

@@ -12,7 +12,7 @@ from rankwatch_agent.detect.job import Job
 from rankwatch_agent.detect.recent import Recent
 from rankwatch_agent.detect.rules import Rule, at
 
-_UPDATES_IN_TRAIN_MODE, _UPDATES_IN_EVAL_MODE = 2, 12
+_UPDATES_IN_EVAL_MODE = 8
 
 
 @dataclass
@@ -57,7 +57,7 @@ class ModelMode(Detector):
         elif call and update.optimizer in call.optimizers:
             model.call, model.in_eval_mode = None, model.in_eval_mode + 1
             model.since_step = record.step if model.in_eval_mode == 1 else model.since_step
-            if model.in_train_mode >= _UPDATES_IN_TRAIN_MODE and model.in_eval_mode >= _UPDATES_IN_EVAL_MODE:
+            if model.in_train_mode and model.in_eval_mode >= _UPDATES_IN_EVAL_MODE:
                 effect = f", which changes how {call.modal_layer} works" if call.modal_layer else ""
                 yield from self._left.broken(
                     [source.rank],

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rankwatch.schema.findings import Finding, Severity
+from rankwatch.schema.liveness import RankEnd
 from rankwatch.schema.loop import Backward, Called, LoopEvents, Updated
 from rankwatch.schema.records import Source
 from rankwatch_agent.detect.detector import Detector
@@ -31,7 +32,7 @@ class _Idle:
 
 
 class NoUpdate(Detector):
-    wants = (LoopEvents,)
+    wants = (LoopEvents, RankEnd)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -40,8 +41,12 @@ class NoUpdate(Detector):
         self._idle: dict[int | None, Recent[int, _Idle | None]] = defaultdict(Recent)
         # The latest forward pass was one for saliency, an attack or the like.
         self._is_analysis: dict[int | None, bool] = {}
+        self._was_cut_short = False
 
-    def observe(self, source: Source, record: LoopEvents) -> Iterator[Finding]:
+    def observe(self, source: Source, record: LoopEvents | RankEnd) -> Iterator[Finding]:
+        if isinstance(record, RankEnd):
+            self._was_cut_short = True
+            return
         if not is_first_replica(self.job, source.rank):
             return
         own = self._idle[source.rank]
@@ -57,6 +62,9 @@ class NoUpdate(Detector):
         for idle in filter(None, own.values()):
             if idle.from_none >= _PASSES or idle.step - idle.first_step >= _STEPS:
                 yield from self._report(source.rank, idle, "warning")
+            elif idle.passes >= _PASSES and None not in own.values():
+                # Its first accumulation may still be under way.
+                yield from self._report(source.rank, idle, "info")
 
     def finish(self) -> Iterator[Finding]:
         for rank, own in self._idle.items():
@@ -64,8 +72,9 @@ class NoUpdate(Detector):
                 if min(idle.passes, max(idle.from_none, idle.other_updates)) >= _PASSES_BY_THE_END:
                     yield from self._report(rank, idle, "warning")
                 elif idle.passes >= _PASSES_BY_THE_END and None not in own.values():
-                    # It may have ended within its first accumulation.
-                    yield from self._report(rank, idle, "info")
+                    # A job that was stopped may have been within its first accumulation.
+                    is_whole = rank in self.job.exited and not self._was_cut_short
+                    yield from self._report(rank, idle, "warning" if is_whole else "info")
 
     def _report(self, rank: int | None, idle: _Idle, severity: Severity) -> Iterator[Finding]:
         return self._rule.broken(

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 
 from rankwatch.schema.findings import Finding
+from rankwatch.schema.history import Restored
 from rankwatch.schema.loop import StepDigests
 from rankwatch.schema.records import Source
 from rankwatch_agent.detect.by_step import ByStep
@@ -13,10 +14,12 @@ from rankwatch_agent.detect.rules import Rule
 
 # One synthetic batch or the full data set is the same on each step as well, so values must also be new.
 _BATCHES, _STATES = 8, 3
+# Seeds that a job gives its ranks lie close together. Those that torch picks do not.
+_SEEDS_APART = 1 << 24
 
 
 class RanksAlike(Detector):
-    wants = (StepDigests,)
+    wants = (StepDigests, Restored)
     compares_ranks = True
 
     def __init__(self, job: Job) -> None:
@@ -28,9 +31,16 @@ class RanksAlike(Detector):
         self._shared_batches: set[Hashable] = set()
         self._shared_states: dict[str, set[Hashable]] = defaultdict(set)
         self._steps_apart: Counter[str] = Counter()
+        # Whether a generator began alike on all ranks. It may then drift apart by chance, and meet again.
+        self._began_alike: dict[str, bool] = {}
+        self._seeds_at_resume: dict[int | None, int] = {}
 
-    def observe(self, source: Source, record: StepDigests) -> tuple[()]:
-        self._steps.add(record.step, source.rank, record)
+    def observe(self, source: Source, record: StepDigests | Restored) -> tuple[()]:
+        if isinstance(record, Restored):
+            if record.is_resume and record.seed is not None:
+                self._seeds_at_resume[source.rank] = record.seed
+        elif not record.is_alone:
+            self._steps.add(record.step, source.rank, record)
         return ()
 
     def settle(self, step: int) -> Iterator[Finding]:
@@ -68,7 +78,12 @@ class RanksAlike(Detector):
     def _judge_stream(self, step: int, name: str, peers: dict[int | None, StepDigests]) -> Iterator[Finding]:
         value, ranks = _most_shared({rank: record.random_after.get(name) for rank, record in peers.items()})
         shared = self._shared_states[name]
-        if len(ranks) < 2:
+        if name not in self._began_alike:
+            was_seeded_by_rank = name in ("torch", "cuda") and self._were_seeded_apart(peers)
+            self._began_alike[name] = len(ranks) > 1 and not was_seeded_by_rank
+            self._steps_apart[name] = _STATES * was_seeded_by_rank
+        has_one_seed = name == "torch" and len({record.seed for record in peers.values()}) == 1
+        if len(ranks) < 2 and not (has_one_seed or self._began_alike[name]):
             self._steps_apart[name] += 1
         if len(ranks) < len(peers):
             shared.clear()
@@ -82,6 +97,11 @@ class RanksAlike(Detector):
                 "Look for code that seeds all ranks alike, or loads one rank's state into all",
                 generator=name,
             )
+
+    def _were_seeded_apart(self, peers: dict[int | None, StepDigests]) -> bool:
+        """Before a resume, which may have given them all one rank's state."""
+        seeds = {self._seeds_at_resume[rank] for rank in peers if rank in self._seeds_at_resume}
+        return len(seeds) == len(peers) and max(seeds) - min(seeds) < _SEEDS_APART
 
 
 def _most_shared(values: Mapping[int | None, int | None]) -> tuple[int | None, list[int | None]]:

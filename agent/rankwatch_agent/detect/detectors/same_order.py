@@ -10,7 +10,7 @@ from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
 from rankwatch_agent.detect.loader_passes import LoaderPasses, telling
 from rankwatch_agent.detect.recent import Recent
-from rankwatch_agent.detect.rules import Rule, at
+from rankwatch_agent.detect.rules import Rule, Trials, at
 
 _FIRST_BATCHES = 3
 # A trial run, as for finding a learning rate, accounts for two.
@@ -23,12 +23,15 @@ class SameOrder(Detector):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._passes = LoaderPasses(job)
+        self._trials = Trials()
         self._rule = Rule(self, "repeated_data", "same_order")
         # By rank: what the latest passes began with, and the passes in a row that began so.
         self._runs: dict[int | None, dict[Hashable, int]] = defaultdict(dict)
         self._judged: Recent[tuple[int | None, int], bool] = Recent(1024)
 
     def observe(self, source: Source, record: LoopEvents) -> Iterator[Finding]:
+        if self._trials.begins(source, record):
+            self._runs.pop(source.rank, None)
         for batches in self._passes.of(source, record):
             first = batches[0]
             is_start = [batch.position for batch in batches[:_FIRST_BATCHES]] == [1, 2, 3]

@@ -149,6 +149,7 @@ class StalledParameter(Detector):
         if names := [self.job.slots.names[slot] for slot in np.flatnonzero(stalled).tolist()]:
             self._reported["stalled"][stalled] = True
             what = f"{and_more_tensors(names[0], len(names))} get{'' if len(names) > 1 else 's'} {what}"
+            what += f" If this is meant, set RANKWATCH_IGNORE=stalled_parameter.{cause}."
             evidence = {"rule": cause, "cause": cause, "tensors": names[:100], "count": len(names)}
             yield self.finding("stalled_parameter", "warning", [rank], step, what, evidence, names[0])
 

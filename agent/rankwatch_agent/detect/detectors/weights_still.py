@@ -49,7 +49,7 @@ class WeightsStill(Detector):
                     yield from self._judge(source.rank, events, event)
 
     def _judge(self, rank: int | None, record: LoopEvents, update: Updated) -> Iterator[Finding]:
-        if not (update.before and update.after and update.rates):
+        if not (update.before and update.rates):
             return
         state = self._optimizers[rank][update.optimizer] = self._optimizers[rank].get(
             update.optimizer, _Optimizer()
@@ -60,8 +60,8 @@ class WeightsStill(Detector):
             max(state.peak_rate, rate),
             max(state.peak_norm, norm),
         )
-        if update.after.weights != state.weights:
-            state.weights, state.updates, state.since_step = update.after.weights, 0, record.step
+        if update.before.weights != state.weights:
+            state.weights, state.updates, state.since_step = update.before.weights, 0, record.step
         # A rate that still rises is warming up.
         elif (
             _NEGLIGIBLE_RATE * state.peak_rate < rate <= last_rate

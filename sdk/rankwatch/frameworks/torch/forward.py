@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rankwatch.frameworks.torch.discovery import unwrapped
+from rankwatch.frameworks.torch.discovery import innermost, unwrapped
 from rankwatch.frameworks.torch.loop.journal import journal
 from rankwatch.frameworks.torch.patching import observe_calls
 from rankwatch.frameworks.torch.probes.causes.passes import passes
@@ -32,13 +32,14 @@ class ForwardTiming:
         self._journal = journal(session)
         self._passes = passes(session)
         self._end = functools.partial(session.end_phase, FORWARD)
-        self._entries: dict[int, weakref.ref[nn.Module]] = {}
+        # By id: the module, and the user's model inside it, whose mode a wrapper need not share.
+        self._entries: dict[int, tuple[weakref.ref[nn.Module], weakref.ref[nn.Module]]] = {}
         self._wrapped_classes: weakref.WeakSet[type] = weakref.WeakSet()
         source.on_refresh.append(self._find_entries)
 
     def _find_entries(self) -> None:
         entries = [entry for _, root in self._source.roots for entry in _entries(root)]
-        self._entries = {id(entry): weakref.ref(entry) for entry in entries}
+        self._entries = {id(each): (weakref.ref(each), weakref.ref(innermost(each))) for each in entries}
         for kind in {type(entry) for entry in entries}:
             if not any(base in self._wrapped_classes for base in kind.__mro__):
                 self._wrapped_classes.add(kind)
@@ -48,7 +49,7 @@ class ForwardTiming:
         session = self._session
         if (
             (entry := self._entries.get(id(module))) is None
-            or id(entry()) != id(module)
+            or id(entry[0]()) != id(module)
             or not session.is_open
         ):
             return None
@@ -63,7 +64,7 @@ class ForwardTiming:
         self._trainings.last_called = id(module), session.steps_done
         if session.wants_batches:
             session.note_batch("input", {**dict(enumerate(args)), **kwargs})
-        if loop.window.is_open or module.training != loop.in_train_mode:
+        if loop.window.is_open or getattr(entry[1](), "training", None) != loop.in_train_mode:
             loop.note_forward(module, (*args, *kwargs.values()))
         self._passes.note_input(args, kwargs)
         session.begin_phase(FORWARD)

@@ -118,9 +118,7 @@ class TorchTraining(Probe):
         if getattr(iterator, "_num_yielded", None) == 0:
             self.journal.note_pass()
         session.begin_phase(DATA)
-        return functools.partial(
-            self._end_noted_batch if self.journal.window.is_open else self._end_batch, iterator
-        )
+        return functools.partial(self._end_batch, iterator)
 
     def _on_new_workers(self, iterator: Any, *_: Any, **__: Any) -> Callable[[Any], None] | None:
         """A wait for input too. It also makes this process a rank before its workers are forked."""
@@ -130,12 +128,12 @@ class TorchTraining(Probe):
     def _end_batch(self, iterator: Any, outcome: Any) -> None:
         self.session.end_phase(DATA)
         self._passes.loaders.note_fetch(iterator, outcome)
-        if self.session.wants_batches and not isinstance(outcome, BaseException):
+        if isinstance(outcome, BaseException):
+            self.journal.passes.note_progress(iterator, has_ended=isinstance(outcome, StopIteration))
+            return
+        if self.session.wants_batches:
             self.session.note_batch("batch", outcome)
-
-    def _end_noted_batch(self, iterator: Any, outcome: Any) -> None:
-        self._end_batch(iterator, outcome)
-        if not isinstance(outcome, BaseException):
+        if self.journal.window.is_open:
             self.journal.note_batch(iterator, outcome)
 
     def on_backward(
@@ -171,9 +169,9 @@ class TorchTraining(Probe):
         self._end_backward(outcome)
         noted(outcome)
 
-    def on_clip(self, _parameters: Any = None, limit: Any = None, *_: Any, **named: Any) -> None:
+    def on_clip(self, parameters: Any = None, limit: Any = None, *_: Any, **named: Any) -> None:
         if self.journal.window.is_open:
-            self.journal.note_clipping(named.get("max_norm", named.get("clip_value", limit)))
+            self.journal.note_clipping(parameters, named.get("max_norm", named.get("clip_value", limit)))
 
     def _on_norm_clip(self, *args: Any, **kwargs: Any) -> Callable[[Any], None]:
         if self.journal.window.is_open:

@@ -22,9 +22,13 @@ _FEWEST_STEPS_BETWEEN = 4
 class Evaluations:
     def __init__(self, recorder: Recorder, window: Window) -> None:
         # `steps_done` at the latest call. A hook skips `note` for the rest of that step.
-        self.noted_at = 0
+        self.noted_at = -1
         self._recorder = recorder
         self._window = window
+
+    def has_run(self) -> bool:
+        """In the step under way."""
+        return self.noted_at == self._recorder.steps_done
 
     @guarded(_PART)
     def note(self, model: nn.Module) -> Callable[[Any], None] | None:

@@ -16,15 +16,21 @@ from rankwatch.tensors import Measurement, measure
 from rankwatch.tensors.torch_tensors import unobserved
 
 _PARAMETERS = 4
-_MOST_ELEMENTS = 16_384
+_MOST_ELEMENTS = 2048
 # Past this many, there is one for each parameter, which steps inside backward.
 _MOST_OPTIMIZERS = 8
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+NOTHING = Measurement(bytearray(), [], {})
+
+# A parameter, and its gradient's id and count of writes. `swap_tensors` refuses one with weak references.
+Mark = tuple[torch.Tensor, int, int]
 
 
 class Reading(NamedTuple):
     # The optimizer's number, and how many weights and then gradients of its are in the measurement.
     counts: list[tuple[int, int, int]]
     measurement: Measurement
+    has_gradients: bool
 
     def samples(self) -> Samples:
         rows, at, found = self.measurement.stats(), 0, {}
@@ -41,8 +47,8 @@ class Reading(NamedTuple):
 
 class _Chosen(NamedTuple):
     optimizer: "weakref.ref[torch.optim.Optimizer]"
-    # (group, index): a parameter is looked up on each use, as a `Place` is.
-    positions: list[tuple[int, int]]
+    # (group, index, whether it is read whole): a parameter is looked up on each use, as a `Place` is.
+    positions: list[tuple[int, int, bool]]
 
 
 class Sampler:
@@ -63,21 +69,33 @@ class Sampler:
     def choose_again(self) -> None:
         self._chosen = None
 
-    def read(self, only: int | None = None) -> Reading:
-        chosen = self._choose() if self._chosen is None else self._chosen
-        counts, tensors = [], []
+    def read(
+        self, only: int | None = None, with_weights: bool = True, marks: list[Mark] | None = None
+    ) -> Reading:
+        """Fills `marks`. Written out in loops, as it runs just after backward has emptied the caches."""
+        counts, tensors, has_gradients = [], [], False
         with unobserved():
-            for number, (ref, positions) in chosen.items():
+            for number, (ref, positions) in (
+                self._choose() if self._chosen is None else self._chosen
+            ).items():
                 if only not in (None, number) or (optimizer := ref()) is None:
                     continue
-                try:
-                    weights = [optimizer.param_groups[group]["params"][at] for group, at in positions]
-                except IndexError:
-                    continue
-                gradients = [each.grad for each in weights if each.grad is not None]
+                groups, weights, gradients = optimizer.param_groups, [], []
+                for group, at, is_small in positions:
+                    try:
+                        weight = groups[group]["params"][at]
+                    except IndexError:
+                        continue
+                    if with_weights:
+                        weights.append(weight if is_small else start_of(weight))
+                    if (gradient := weight.grad) is not None:
+                        gradients.append(gradient if is_small else start_of(gradient))
+                        has_gradients = True
+                        if marks is not None and not gradient.is_inference():
+                            marks.append((weight, id(gradient), gradient._version))
                 counts.append((number, len(weights), len(gradients)))
                 tensors += weights + gradients
-            return Reading(counts, measure(list(map(start_of, tensors))))
+            return Reading(counts, measure(tensors) if tensors else NOTHING, has_gradients)
 
     def _choose(self) -> dict[int, _Chosen]:
         source, chosen, self.labels = self._source, {}, {}
@@ -96,18 +114,34 @@ class Sampler:
             if trainable:
                 last, number = len(trainable) - 1, self.number(optimizer)
                 spread = sorted({last * part // (_PARAMETERS - 1) for part in range(_PARAMETERS)})
-                chosen[number] = _Chosen(weakref.ref(optimizer), [trainable[at][:2] for at in spread])
+                sample = (trainable[at] for at in spread)
+                positions = [(group, at, each.numel() <= _MOST_ELEMENTS) for group, at, each in sample]
+                chosen[number] = _Chosen(weakref.ref(optimizer), positions)
                 self.labels[number] = type(optimizer).__name__, names.get(id(trainable[0][2]), "")
         self._chosen = chosen
         return chosen
 
 
-def start_of(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part, or the first rows of a large one."""
+def are_outdated(marks: list[Mark]) -> bool:
+    """Whether a gradient was replaced or written to. torch counts no write through `.data`."""
+    with torch._C.DisableTorchFunction():
+        for weight, identity, version in marks:
+            if (gradient := weight.grad) is None or id(gradient) != identity or gradient._version != version:
+                return True
+    return False
+
+
+def start_of(tensor: Any, most: int = _MOST_ELEMENTS) -> Any:
+    """This rank's part, or the first rows of a large one. Call it `unobserved`."""
     tensor = getattr(tensor, "_local_tensor", tensor)
-    if tensor.layout is not torch.strided or (elements := tensor.numel()) <= _MOST_ELEMENTS:
+    if (elements := math.prod(shape := tensor.shape)) <= most:
         return tensor
-    return tensor.detach()[: max(_MOST_ELEMENTS * len(tensor) // elements, 1)]
+    # A sparse tensor has no slices, and a subclass that dispatches for itself may have none.
+    if isinstance(tensor, torch.Tensor) and (
+        tensor.layout is not torch.strided or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH
+    ):
+        return tensor
+    return tensor[: most * shape[0] // elements or 1]
 
 
 def digest(fingerprints: Any) -> int:

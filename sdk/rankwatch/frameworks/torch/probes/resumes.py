@@ -12,10 +12,10 @@ import xxhash
 from msgspec.structs import replace
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, SequentialSampler
 
 from rankwatch.export.queue import Deferred
 from rankwatch.frameworks.torch.layout import local
+from rankwatch.frameworks.torch.loop.journal import journal
 from rankwatch.frameworks.torch.patching import observe
 from rankwatch.frameworks.torch.resume_step import (
     Loaded,
@@ -85,12 +85,11 @@ class Resumes(Probe):
         self._source = torch_source(recorder)
         self._notes = SaveNotes(Path(recorder.settings[DIR]).expanduser().absolute())
         self._schedulers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._ordered_loaders: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         # What has been loaded since the last update: path -> its save, if that is known.
         self._loads: dict[str, SaveNote | None] = {}
         self._fills: deque[_Fill] = deque(maxlen=_MAX_PENDING)
         self._with_state = False
-        self._loaded_at, self._loaded_ns = -1, 0
+        self._loaded_at, self._loaded_ns, self._seed_at_load = -1, 0, 0
         # The id of the optimizer that was last asked for its state, while no file has been loaded since.
         self._own_state: int | None = None
         # As the training began. A final save can come after its optimizer is gone.
@@ -98,7 +97,6 @@ class Resumes(Probe):
         self._saves.on_save = guarded(self.part)(self._on_save)
         self._saves.on_load = guarded(self.part)(self._on_load)
         observe(torch.optim.Optimizer, "state_dict", self.part, self._note_own_state)
-        observe(DataLoader, "__iter__", self.part, self._on_pass)
         schedulers = {kind for kind in vars(lr_scheduler).values() if isinstance(kind, type)}
         for kind in {torch.optim.Optimizer, *schedulers}:
             if "load_state_dict" in vars(kind):
@@ -109,15 +107,6 @@ class Resumes(Probe):
         if type(scheduler).__hash__ is not None:
             self._schedulers.add(scheduler)
 
-    def _on_pass(self, loader: Any) -> None:
-        sampler, now = loader.sampler, (self.recorder.training, self.recorder.steps_done)
-        if isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", None) is False:
-            before = self._ordered_loaders.get(loader, now)
-            self._ordered_loaders[loader] = now
-            # A loader for evaluation is not what the steps in between were fed from.
-            if before[0] == now[0] and before != now and torch.is_grad_enabled():
-                input_trail(self.recorder).batches_recur = True
-
     # Saving.
 
     def _on_save(self, save: Transfer) -> Callable[[list[str]], None] | None:
@@ -127,6 +116,7 @@ class Resumes(Probe):
             return None
         snapshot = self._snapshot() if self._saves.on_training_thread else None
         trail, training = input_trail(recorder), recorder.training
+        trail.batches_recur |= bool(snapshot) and journal(recorder).passes.goes_round()
         path = save.began.path
 
         def end(content: list[str]) -> None:
@@ -232,6 +222,7 @@ class Resumes(Probe):
         if self._loaded_at != self.recorder.steps_done:
             self._forget()
             self._loaded_at, self._loaded_ns = self.recorder.steps_done, time.time_ns()
+            self._seed_at_load = torch.initial_seed()
 
     def _forget(self) -> None:
         self._loads, self._with_state, self._loaded_at = {}, False, -1
@@ -309,7 +300,11 @@ class Resumes(Probe):
     def _report(self, note: SaveNote, resumes: bool) -> None:
         recorder = self.recorder
         restored = Restored(
-            step=recorder.step.number, time_ns=self._loaded_ns, saved=SaveNote(note.save), is_resume=resumes
+            step=recorder.step.number,
+            time_ns=self._loaded_ns,
+            saved=SaveNote(note.save),
+            is_resume=resumes,
+            seed=self._seed_at_load,
         )
         # Only the rank that made the note can be held against it.
         if not resumes or (note.rank or 0) != (recorder.rank.placement.rank or 0):

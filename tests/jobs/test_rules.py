@@ -54,6 +54,9 @@ ALONE = {
     "reseeded_by_rare_evaluations": ["warning repeated_data.random_stream"],
     "warm_up_never_stepped": ["warning no_learning.zero_rate"],
     "short_job_with_a_weight_of_zero": ["warning no_learning.zero_loss"],
+    "reseeded_each_step_later": ["warning repeated_data.random_stream"],
+    "dropout_switched_off": ["warning training_loop.left_in_eval"],
+    "cleared_before_step_later": ["warning training_loop.gradients_discarded"],
     "only_norms_train": ["warning stalled_parameter.no_optimizer"],
 }
 ON_TWO_RANKS = {

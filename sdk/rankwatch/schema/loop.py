@@ -110,6 +110,7 @@ class StepDigests(Record):
     # Of all that loaders gave and models were called with.
     data: int | None = None
     # Generator name -> a digest of its state, at the first forward pass and at the end of the step.
+    # A loop that has proved plain leaves out the former.
     random_before: dict[str, int] = {}
     random_after: dict[str, int] = {}
     # That torch's generator was last given.

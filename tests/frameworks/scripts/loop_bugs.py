@@ -1,5 +1,6 @@
 """`loop_bugs.py FRAMEWORK BUG...` trains a model with each bug in turn. An unknown name is no bug."""
 
+import copy
 import gc
 import json
 import sys
@@ -17,18 +18,28 @@ def mlp():
     return nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.1), nn.Linear(16, 1))
 
 
-def loader(batches):
+def loader(batches, shuffle=True):
     inputs = torch.randn(batches * 8, 8, generator=torch.Generator().manual_seed(1))
-    return DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), 8, shuffle=True)
+    return DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), 8, shuffle=shuffle)
+
+
+class Unsplit(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
 
 
 def accelerate(bug):
     from accelerate import Accelerator
 
-    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), mlp()
-    model, optimizer, batches = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader(12))
+    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=1 if bug == "first" else 2), mlp()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.0 if bug == "rate" else 1e-3)
+    model = copy.deepcopy(model) if bug == "copied" else model
+    model, optimizer, batches = accelerator.prepare(model, optimizer, loader(12, bug != "first"))
     for _ in range(4):
-        for inputs, targets in batches:
+        for inputs, targets in (next(iter(batches)) for _ in range(12)) if bug == "first" else batches:
             with accelerator.accumulate(model):
                 if bug == "cleared":
                     model.zero_grad()
@@ -41,6 +52,8 @@ def accelerate(bug):
                 if bug != "kept":
                     optimizer.zero_grad()
         model.train(bug != "eval")
+        if bug == "seeded":
+            torch.manual_seed(0)
 
 
 def lightning(bug):
@@ -63,6 +76,10 @@ def lightning(bug):
                 self.zero_grad()
             return None
 
+        def on_before_backward(self, _):
+            if bug == "cleared":
+                self.zero_grad()
+
         def on_train_epoch_end(self):
             self.train(bug != "eval")
             if bug == "seeded":
@@ -70,7 +87,7 @@ def lightning(bug):
 
         def configure_optimizers(self):
             parts = [self.net] if self.automatic_optimization else self.net[::2]
-            return [torch.optim.AdamW(part.parameters()) for part in parts]
+            return [torch.optim.AdamW(part.parameters(), 0.0 if bug == "rate" else 1e-3) for part in parts]
 
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
@@ -107,7 +124,8 @@ def trainer(bug):
         max_steps=50 if bug == "masked" else 16,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=1 if bug == "masked" else 2,
-        learning_rate=1e-3,
+        learning_rate=0.0 if bug == "rate" else 1e-3,
+        dataloader_num_workers=2 if bug == "workers" else 0,
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
@@ -117,7 +135,8 @@ def trainer(bug):
         {"input_ids": row, "labels": torch.full_like(row, -100) if bug == "masked" else row}
         for row in torch.randint(32, (128, 8))
     ]
-    transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Callback()]).train()
+    data = Unsplit(rows) if bug == "workers" else rows
+    transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Callback()]).train()
 
 
 gc.freeze()

@@ -97,6 +97,26 @@ def reseeded_each_step(bad):
     fit(m, adam(m), batches(20), lambda i: torch.manual_seed(0 if bad else i))
 
 
+def reseeded_each_step_later(bad):
+    m = mlp(lambda: nn.Dropout(0.2))
+    fit(m, adam(m), batches(45), lambda i: i > 30 and torch.manual_seed(0 if bad else i))
+
+
+def dropout_switched_off(bad):
+    m = mlp(lambda: nn.Dropout(0.2))
+    fit(m, adam(m), batches(45), lambda i: i == 30 and (m if bad else m[3]).eval())
+
+
+def cleared_before_step_later(bad):
+    m = mlp()
+    opt = adam(m)
+    for i, (x, y) in enumerate(batches(50)):
+        F.cross_entropy(m(x), y).backward()
+        if bad and i > 30:
+            opt.zero_grad()
+        opt.step(), opt.zero_grad()
+
+
 def reseeded_each_epoch(bad):
     m, data = mlp(), batches(30).dataset
     opt, generator = adam(m), torch.Generator()

@@ -26,9 +26,9 @@ class FirstBatchOnly(Detector):
     def observe(self, source: Source, record: LoopEvents) -> Iterator[Finding]:
         batches = [event for event in record.events if isinstance(event, Fetched)]
         earlier, since = self._fed.pop(source.rank, (None, 0))
-        if not (
-            batches and all(each.position == 1 and each.is_by_next and telling(each) for each in batches)
-        ):
+        # Accelerate fetches one batch ahead.
+        is_start = [each.position for each in batches] in ([1], [1, 2])
+        if not (is_start and all(each.is_by_next and telling(each) for each in batches)):
             return
         inputs = frozenset(event.inputs for event in record.events if isinstance(event, Called))
         fed = inputs, frozenset(digest for batch in batches for digest, _ in batch.tensors)

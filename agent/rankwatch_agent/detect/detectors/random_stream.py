@@ -31,6 +31,8 @@ class RandomStream(Detector):
         super().__init__(job)
         self._rule = Rule(self, "repeated_data", "random_stream")
         self._trials = Trials()
+        # By rank: the generators that the model drew from, in the latest two steps that tell.
+        self._drawn: dict[int | None, list[set[str]]] = defaultdict(lambda: [set()])
         self._latest: dict[int | None, list[StepDigests]] = defaultdict(list)
         # By rank: a generator and its states over two steps -> the steps that went through them.
         self._uses: dict[int | None, Recent[tuple[str, int], list[_Use]]] = defaultdict(
@@ -44,6 +46,9 @@ class RandomStream(Detector):
             return
         if not is_first_replica(self.job, source.rank):
             return
+        if before := record.random_before:
+            drawn = {name for name, state in before.items() if record.random_after.get(name, state) != state}
+            self._drawn[source.rank] = [self._drawn[source.rank][-1], drawn]
         latest = self._latest[source.rank] = [*self._latest[source.rank][-2:], record]
         if [each.step for each in latest] != list(range(record.step - 2, record.step + 1)):
             return
@@ -52,9 +57,7 @@ class RandomStream(Detector):
             return
         for name in record.random_after:
             ends = [each.random_after.get(name) for each in latest]
-            in_model = all(
-                each.random_before.get(name) not in (None, each.random_after.get(name)) for each in latest[1:]
-            )
+            in_model = all(name in drawn for drawn in self._drawn[source.rank])
             if not in_model and len(set(ends)) < len(ends):
                 continue
             key, uses = (name, hash(tuple(ends))), self._uses[source.rank]

@@ -86,6 +86,9 @@ class Journal(Probe):
         self._backward_passes = self._updates = self._plain_steps = 0
         self._clipped_iterators: deque[Iterator[Any]] = deque(maxlen=4)
         self._random_before: dict[str, int] = {}
+        self._random_after: dict[str, int] = {}
+        # The model draws, and yet the last two steps ended in one state.
+        self._model_draws = self._stream_may_be_reset = False
         # Of those two generators, at the end of this stretch's first steps.
         self._slow_states: list[tuple[int | None, int | None]] = []
         self._in_eval: dict[int, tuple[bool, list[int], str]] = {}
@@ -125,7 +128,8 @@ class Journal(Probe):
             self.note_change()
         if not self.window.is_open:
             return
-        self._random_before = self._random_before or torch_random_states()
+        if not self._random_before and (self._plain_steps < _PLAIN_STEPS or self._stream_may_be_reset):
+            self._random_before = torch_random_states()
         shapes, measurement = self._read_data(inputs)
         needs_gradient = any(isinstance(each, torch.Tensor) and each.requires_grad for each in inputs)
         event = Called(models.name_of(model), "train", None, needs_gradient)
@@ -312,6 +316,10 @@ class Journal(Probe):
             is_alone=self._source.layouts == [ORDINARY] and not self._source.meshes,
             replicas=replicas,
         )
+        if self._random_before:
+            self._model_draws = not self._random_before.items() <= record.random_after.items()
+        self._stream_may_be_reset = self._model_draws and record.random_after == self._random_after
+        self._random_after = record.random_after
         data, self._data, self._random_before, self._has_loader = self._data, [], {}, False
 
         def build() -> list[Record]:

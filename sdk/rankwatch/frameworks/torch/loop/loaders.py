@@ -119,7 +119,7 @@ class Passes:
             shuffles, order = True, hash((number, sampler.seed + sampler.epoch, id(sampler.dataset)))
         names = frame.f_code.co_names if (frame := users_frame()) else ()
         is_by_next = ("next" in names and "iter" in names) and (
-            len(iterator) > 1 if kind else isinstance(iterator._dataset, data.IterableDataset)
+            len(iterator) > 2 if kind else isinstance(iterator._dataset, data.IterableDataset)
         )
         workers = iterator._num_workers
         return Pass(next(self._count), batch_size, workers, is_once_through, shuffles, order, is_by_next)

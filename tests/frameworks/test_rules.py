@@ -20,12 +20,13 @@ BUGS = {
         "workers": ["across_workers"],
     },
     "accelerate": {
+        # First, since an optimizer without a model joins the training under way.
+        "copied": ["optimizer_apart"],
         "none": [],
         "kept": ["gradients_not_cleared"],
         "cleared": ["gradients_discarded"],
         "clipped": ["clipping_misplaced"],
         "rate": ["zero_rate"],
-        "copied": ["optimizer_apart"],
         "first": ["first_batch_only"],
         "seeded": ["random_stream", "same_order"],
         "eval": ["left_in_eval"],

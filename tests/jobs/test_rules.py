@@ -57,6 +57,10 @@ ALONE = {
     "reseeded_each_step_later": ["warning repeated_data.random_stream"],
     "dropout_switched_off": ["warning training_loop.left_in_eval"],
     "cleared_before_step_later": ["warning training_loop.gradients_discarded"],
+    "head_beside_the_model_never_cleared": ["warning training_loop.gradients_not_cleared"],
+    "layer_in_two_optimizers": ["warning training_loop.stepped_twice"],
+    "backward_never_called": ["warning training_loop.optimizer_apart"],
+    "functional_dropout_left_in_eval": ["warning training_loop.left_in_eval"],
     "only_norms_train": ["warning stalled_parameter.no_optimizer"],
 }
 ON_TWO_RANKS = {
@@ -76,7 +80,7 @@ HEALTHY = """
     limit_times_scale reused_rollouts mostly_equal_rewards full_batch unshuffled_epochs seeded_by_index
     unused_parts frozen_on_the_way a_new_stage frozen_reference_copy one_synthetic_batch trials_of_one_model
     workers_with_labels_in_turn policy_with_late_rewards end_of_a_decay fine_tune_of_the_head
-    fixed_batch_beside_the_loader full_batch_by_next
+    fixed_batch_beside_the_loader full_batch_by_next encoder_shared_by_two_losses
 """
 HEALTHY_ON_TWO_RANKS = """
     master_weights transfer_zeroed an_ensemble one_synthetic_batch local_sgd_by_hand

@@ -14,6 +14,8 @@ class Sample(msgspec.Struct, frozen=True, array_like=True):
     weights: int
     gradients: int
     norm: float
+    # By a parameter's id: the digest of its gradient, unless that is zero.
+    each: dict[int, int] = {}
 
 
 # By the optimizer's number. One whose gradients a framework keeps elsewhere is left out.

@@ -242,6 +242,15 @@ def an_ensemble():
     fit(m, adam(m), batches(STEPS, seed=1))
 
 
+def encoder_shared_by_two_losses():
+    m = mlp()
+    first, second = adam(m[:4]), adam(m)
+    for x, y in batches(STEPS):
+        m[:4](x).square().mean().backward()
+        first.step(), first.zero_grad(set_to_none=False)
+        update(m, second, x, y)
+
+
 def trials_of_one_model():
     """Each begins from the same weights and the same seed."""
     m, data = mlp(lambda: nn.Dropout(0.1)), batches(6).dataset

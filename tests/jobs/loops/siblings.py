@@ -117,6 +117,42 @@ def cleared_before_step_later(bad):
         opt.step(), opt.zero_grad()
 
 
+def head_beside_the_model_never_cleared(bad):
+    m, head = mlp(), nn.Linear(4, 4)
+    opt = torch.optim.AdamW([*m.parameters(), *head.parameters()])
+    for x, y in batches(20):
+        (m if bad else opt).zero_grad()
+        F.cross_entropy(head(m(x)), y).backward()
+        opt.step()
+
+
+def layer_in_two_optimizers(bad):
+    m = mlp()
+    first, second = adam(m[:4]), adam(m[3 if bad else 4 :])
+    for x, y in batches(20):
+        F.cross_entropy(m(x), y).backward()
+        first.step(), second.step(), m.zero_grad()
+
+
+def backward_never_called(bad):
+    m = mlp()
+    opt = adam(m)
+    for x, y in batches(20):
+        loss = F.cross_entropy(m(x), y)
+        if not bad:
+            loss.backward()
+        opt.step(), opt.zero_grad()
+
+
+def functional_dropout_left_in_eval(bad):
+    class Noise(nn.Module):
+        def forward(self, h):
+            return F.dropout(h, 0.2, self.training)
+
+    m = mlp(Noise)
+    fit(m, adam(m), batches(40), lambda i: i == 24 and m.train(not bad))
+
+
 def reseeded_each_epoch(bad):
     m, data = mlp(), batches(30).dataset
     opt, generator = adam(m), torch.Generator()

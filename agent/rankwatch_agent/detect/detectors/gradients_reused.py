@@ -21,7 +21,7 @@ class GradientsReused(Detector):
         self._rounds = Rounds(self)
         self._never_cleared = Rule(self, "training_loop", "gradients_not_cleared")
         self._twice = Rule(self, "training_loop", "stepped_twice")
-        self._kept, self._repeated = Tally(_OF_UPDATES), Tally(_OF_UPDATES)
+        self._kept, self._repeated, self._shared = (Tally(_OF_UPDATES) for _ in range(3))
         # The update that last followed a backward pass. Gradients set by hand may stay the same.
         self._fresh: Recent[tuple[int | None, int], Updated] = Recent(1024)
 
@@ -49,20 +49,40 @@ class GradientsReused(Detector):
                     f"{name} has {_TIMES} times stepped again on the same gradients{at(record, Updated)}",
                     "Call either optimizer.step() or scaler.step(optimizer), once for each backward pass",
                 )
+            if self._shared.add(source, round_, _is_shared(round_)) >= _TIMES:
+                yield from self._twice.broken(
+                    [source.rank],
+                    record.step,
+                    f"{name} has {_TIMES} times applied a gradient that another optimizer had just applied"
+                    f"{at(record, Updated)}",
+                    "Give each parameter, also a tied one, to one optimizer only",
+                )
 
 
 def _adds_to_applied(round_: Round) -> bool:
+    """For any parameter: `model.zero_grad()` misses those that the optimizer holds beside the model's."""
     previous, events, update = round_
-    if not (previous.after and previous.after.norm and update.before and update.before.norm):
+    if not (previous.after and update.before):
         return False
-    latest = previous.after.gradients
+    applied = latest = previous.after.each
     for event in events:
         if isinstance(event, Backward):
             before, after = event.before.get(update.optimizer), event.after.get(update.optimizer)
-            if not (before and after) or before.gradients != latest:
+            if not (before and after):
                 return False
-            latest = after.gradients
-    return latest != previous.after.gradients
+            latest = {key: after.each.get(key, 0) for key, _ in latest.items() & before.each.items()}
+    return any(digest != applied[key] and key in update.before.each for key, digest in latest.items())
+
+
+def _is_shared(round_: Round) -> bool:
+    """Another optimizer has just applied one of these gradients."""
+    now = round_.update.before
+    for event in reversed(round_.events):
+        if isinstance(event, Backward):
+            break
+        if isinstance(event, Updated) and now and event.after and event.after.each.items() & now.each.items():
+            return True
+    return False
 
 
 def _is_same(round_: Round) -> bool:

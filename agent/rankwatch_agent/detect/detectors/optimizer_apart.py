@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankwatch.schema.findings import Finding
-from rankwatch.schema.loop import Backward, LoopEvents, Updated
+from rankwatch.schema.loop import Backward, Called, LoopEvents, Updated
 from rankwatch.schema.records import Source
 from rankwatch_agent.detect.detector import Detector
 from rankwatch_agent.detect.job import Job
@@ -27,7 +27,8 @@ class OptimizerApart(Detector):
         passes = [event for event in record.events if isinstance(event, Backward)]
         earlier, steps = self._idle.pop(source.rank, ([], 0))
         is_reached = any(sample.norm for each in passes for sample in each.after.values())
-        if is_reached or not (updates and passes and all(update.is_empty for update in updates)):
+        has_run = passes or any(isinstance(event, Called) for event in record.events)
+        if is_reached or not (updates and has_run and all(update.is_empty for update in updates)):
             return
         # An optimizer may have gradients that it keeps elsewhere. Its weights move then.
         weights = [update.before.weights for update in updates if update.before]
@@ -37,7 +38,9 @@ class OptimizerApart(Detector):
             yield from self._rule.broken(
                 [source.rank],
                 record.step,
-                f"backward{at(record, Backward)} has for {_STEPS} steps reached none of the parameters of "
-                f"{optimizer_in(record, updates[0].optimizer)}, so its steps do nothing",
-                "Build the optimizer after the model's last copy, and see that the loss is not detached",
+                f"{_STEPS} steps in a row have given no gradient to any parameter of "
+                f"{optimizer_in(record, updates[0].optimizer)}, so its updates{at(record, Updated)} do nothing",
+                "Build the optimizer after the model's last copy, and see that the loss is not detached"
+                if passes
+                else "Call loss.backward() before optimizer.step()",
             )

@@ -27,19 +27,22 @@ Mark = tuple[torch.Tensor, int, int]
 
 
 class Reading(NamedTuple):
-    # The optimizer's number, and how many weights and then gradients of its are in the measurement.
-    counts: list[tuple[int, int, int]]
+    # The optimizer's number, how many weights of its are in the measurement, and whose gradients follow.
+    counts: list[tuple[int, int, list[int]]]
     measurement: Measurement
     has_gradients: bool
 
     def samples(self) -> Samples:
         rows, at, found = self.measurement.stats(), 0, {}
         prints, norms = rows["fingerprint"], rows["norm"].tolist()
-        for number, weights, gradients in self.counts:
-            middle, end = at + weights, at + weights + gradients
+        for number, weights, owners in self.counts:
+            middle, end = at + weights, at + weights + len(owners)
             if self.measurement.skipped.keys().isdisjoint(range(at, end)):
                 found[number] = Sample(
-                    digest(prints[at:middle]), digest(prints[middle:end]), math.hypot(*norms[middle:end])
+                    digest(prints[at:middle]),
+                    digest(prints[middle:end]),
+                    math.hypot(*norms[middle:end]),
+                    {owner: digest(prints[row]) for row, owner in enumerate(owners, middle) if norms[row]},
                 )
             at = end
         return found
@@ -80,7 +83,7 @@ class Sampler:
             ).items():
                 if only not in (None, number) or (optimizer := ref()) is None:
                     continue
-                groups, weights, gradients = optimizer.param_groups, [], []
+                groups, weights, gradients, owners = optimizer.param_groups, [], [], []
                 for group, at, is_small in positions:
                     try:
                         weight = groups[group]["params"][at]
@@ -90,10 +93,11 @@ class Sampler:
                         weights.append(weight if is_small else start_of(weight))
                     if (gradient := weight.grad) is not None:
                         gradients.append(gradient if is_small else start_of(gradient))
+                        owners.append(id(weight))
                         has_gradients = True
                         if marks is not None and not gradient.is_inference():
                             marks.append((weight, id(gradient), gradient._version))
-                counts.append((number, len(weights), len(gradients)))
+                counts.append((number, len(weights), owners))
                 tensors += weights + gradients
             return Reading(counts, measure(tensors) if tensors else NOTHING, has_gradients)
 
@@ -103,7 +107,9 @@ class Sampler:
         # Such frameworks move gradients out of `.grad` between passes. FSDP2 leaves its DTensors' alone.
         gathers = any(layout.gathers_weights for layout in source.layouts)
         names = {id(place.parameter()): place.name for place in source.places}
-        for optimizer in () if source.has_managed or len(optimizers) > _MOST_OPTIMIZERS else optimizers:
+        optimizers = [] if source.has_managed or len(optimizers) > _MOST_OPTIMIZERS else optimizers
+        shared = _held_twice(optimizers) if len(optimizers) > 1 else None
+        for optimizer in optimizers:
             trainable = [
                 (group, at, each)
                 for group, held in enumerate(optimizer.param_groups)
@@ -113,13 +119,25 @@ class Sampler:
             ]
             if trainable:
                 last, number = len(trainable) - 1, self.number(optimizer)
-                spread = sorted({last * part // (_PARAMETERS - 1) for part in range(_PARAMETERS)})
-                sample = (trainable[at] for at in spread)
+                spread = {last * part // (_PARAMETERS - 1) for part in range(_PARAMETERS)}
+                spread |= {at for at, (_, _, each) in enumerate(trainable) if id(each) == shared}
+                sample = (trainable[at] for at in sorted(spread))
                 positions = [(group, at, each.numel() <= _MOST_ELEMENTS) for group, at, each in sample]
                 chosen[number] = _Chosen(weakref.ref(optimizer), positions)
                 self.labels[number] = type(optimizer).__name__, names.get(id(trainable[0][2]), "")
         self._chosen = chosen
         return chosen
+
+
+def _held_twice(optimizers: list[Any]) -> int | None:
+    """The id of a trainable parameter that two of them hold."""
+    seen: set[int] = set()
+    for optimizer in optimizers:
+        own = [id(each) for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+        if (shared := next(filter(seen.__contains__, own), None)) is not None:
+            return shared
+        seen.update(own)
+    return None
 
 
 def are_outdated(marks: list[Mark]) -> bool:

@@ -61,6 +61,7 @@ ALONE = {
     "layer_in_two_optimizers": ["warning training_loop.stepped_twice"],
     "backward_never_called": ["warning training_loop.optimizer_apart"],
     "functional_dropout_left_in_eval": ["warning training_loop.left_in_eval"],
+    "parts_of_a_batch_zeroed": ["warning training_loop.gradients_discarded"],
     "only_norms_train": ["warning stalled_parameter.no_optimizer"],
 }
 ON_TWO_RANKS = {
@@ -81,6 +82,7 @@ HEALTHY = """
     unused_parts frozen_on_the_way a_new_stage frozen_reference_copy one_synthetic_batch trials_of_one_model
     workers_with_labels_in_turn policy_with_late_rewards end_of_a_decay fine_tune_of_the_head
     fixed_batch_beside_the_loader full_batch_by_next encoder_shared_by_two_losses
+    attack_through_a_hidden_layer
 """
 HEALTHY_ON_TWO_RANKS = """
     master_weights transfer_zeroed an_ensemble one_synthetic_batch local_sgd_by_hand

@@ -58,6 +58,8 @@ class Called(_Event):
     # In "eval": the optimizers that hold its trainable parameters, and a layer that goes by the mode.
     optimizers: list[int] = []
     modal_layer: str = ""
+    # The length of its first input.
+    rows: int | None = None
 
 
 class Backward(_Event):

@@ -251,6 +251,16 @@ def encoder_shared_by_two_losses():
         update(m, second, x, y)
 
 
+def attack_through_a_hidden_layer():
+    m, hidden = mlp(), []
+    opt = adam(m)
+    m[0].register_forward_hook(lambda _, __, output: output.retain_grad() or hidden.insert(0, output))
+    for x, y in batches(STEPS):
+        F.cross_entropy(m(x), y).backward()
+        opt.zero_grad()
+        update(m, opt, x + 0.01 * (hidden[0].grad @ m[0].weight.detach()).sign(), y)
+
+
 def trials_of_one_model():
     """Each begins from the same weights and the same seed."""
     m, data = mlp(lambda: nn.Dropout(0.1)), batches(6).dataset

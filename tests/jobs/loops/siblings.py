@@ -153,6 +153,17 @@ def functional_dropout_left_in_eval(bad):
     fit(m, adam(m), batches(40), lambda i: i == 24 and m.train(not bad))
 
 
+def parts_of_a_batch_zeroed(bad):
+    m = mlp()
+    opt = adam(m)
+    for x, y in batches(20):
+        for part, (inputs, labels) in enumerate(zip(x.chunk(2), y.chunk(2), strict=True)):
+            if bad or not part:
+                opt.zero_grad()
+            F.cross_entropy(m(inputs), labels).backward()
+        opt.step()
+
+
 def reseeded_each_epoch(bad):
     m, data = mlp(), batches(30).dataset
     opt, generator = adam(m), torch.Generator()

@@ -19,6 +19,7 @@ _BATCHES, _FEWEST_UPDATES = 12, 4
 class _Pass(NamedTuple):
     inputs: frozenset[int]
     fetches_before: int
+    rows: frozenset[int | None]
     # As in adversarial training, or where another model's output is the input.
     is_for_inputs: bool
 
@@ -80,7 +81,8 @@ def _lost_and_kept(round_: Round) -> tuple[int, int]:
                 held = []
             if left.norm and left.gradients != before.gradients:
                 inputs = frozenset(call.inputs for call in calls if call.inputs is not None)
-                held.append(_Pass(inputs, fetches, any(call.inputs_need_gradient for call in calls)))
+                rows = frozenset(call.rows for call in calls)
+                held.append(_Pass(inputs, fetches, rows, any(call.inputs_need_gradient for call in calls)))
             calls, found = [], None
     if not (left and (found := found or update.before)):
         return 0, 0
@@ -91,6 +93,10 @@ def _lost_and_kept(round_: Round) -> tuple[int, int]:
     is_unscaled = update.loss_scale and math.isclose(found.norm * update.loss_scale, left.norm, rel_tol=1e-3)
     if not held or not (found.gradients == left.gradients or is_unscaled):
         return 0, 0
+    # Passes over the whole of the one batch are over views of it, as with an attack on its embeddings.
+    batches = [event for event in events if isinstance(event, Fetched)]
+    whole = {shape[0] for _, shape in batches[0].tensors if shape} if len(batches) == 1 else set()
+    cleared = [one for one in cleared if whole.isdisjoint(one.rows)]
     return sum(all(_differ(one, other) for other in held) for one in cleared), len(held)
 
 

@@ -39,7 +39,8 @@ class OptimizerApart(Detector):
                 [source.rank],
                 record.step,
                 f"{_STEPS} steps in a row have given no gradient to any parameter of "
-                f"{optimizer_in(record, updates[0].optimizer)}, so its updates{at(record, Updated)} do nothing",
+                f"{optimizer_in(record, updates[0].optimizer)}, so its updates{at(record, Updated)} "
+                "do nothing",
                 "Build the optimizer after the model's last copy, and see that the loss is not detached"
                 if passes
                 else "Call loss.backward() before optimizer.step()",

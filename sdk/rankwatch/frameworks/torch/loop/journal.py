@@ -133,6 +133,7 @@ class Journal(Probe):
         shapes, measurement = self._read_data(inputs)
         needs_gradient = any(isinstance(each, torch.Tensor) and each.requires_grad for each in inputs)
         event = Called(models.name_of(model), "train", None, needs_gradient)
+        event.rows = shapes[0][0] if shapes and shapes[0] else None
         if not is_training:
             is_whole, event.optimizers, event.modal_layer = self._describe_eval(model)
             event.mode = "eval" if is_whole else "mixed"

@@ -52,37 +52,58 @@ def flip(tensor: torch.Tensor, element: int, bit: int) -> None:
 
 
 class Stopwatch:
-    """CPU time of rankwatch's hooks around the update, of those that bill themselves, and of its threads."""
+    """CPU time of rankwatch's hooks around the update, of those elsewhere in a step, and of its threads."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.update_s = self.billed_s = 0.0
-        self._optimizer = optimizer
-        # An optimizer's own hooks run inside the global ones.
-        optimizer.register_step_pre_hook(lambda *_: self._add(1))
-        optimizer.register_step_post_hook(lambda *_: self._add(-1))
+    def __init__(self, make_optimizer: Callable[[], torch.optim.Optimizer]) -> None:
+        self.update_s = self.passes_s = 0.0
+        self._is_running = False
         self.session = sys.modules["rankwatch.startup"].session() if os.environ.get("RANKWATCH") else None
         if self.session:
+            # Every wrapper calls its observer through this class.
+            observers = sys.modules["rankwatch.safety.patching"].LeftBehind
+            observers.__call__ = self._timed(observers.__call__)
+            small = sys.modules["rankwatch.frameworks.torch.probes.local_gradients"]
+            register = small.register_first
+            small.register_first = lambda leaf, hook: register(leaf, self._timed(hook))
+            # Replay's kernels and the hooks of details time themselves.
             self.session.spend = self._summing(self.session.spend)
-
-    def _add(self, sign: int) -> None:
-        self.update_s += sign * time.thread_time()
-
-    def _summing(self, spend: Callable[[str, float], None]) -> Callable[[str, float], None]:
-        def summed(work: str, seconds: float) -> None:
-            self.billed_s += seconds
-            spend(work, seconds)
-
-        return summed
+        self.optimizer = make_optimizer()
+        # An optimizer's own hooks run inside the global ones.
+        self.optimizer.register_step_pre_hook(lambda *_: self._turn())
+        self.optimizer.register_step_post_hook(lambda *_: self._turn())
 
     def update(self) -> None:
-        self._add(-1)
-        self._optimizer.step()
-        self._add(1)
+        self._turn()
+        self.optimizer.step()
+        self._turn()
 
     def read(self) -> list[float]:
         ours = (thread for thread in threading.enumerate() if thread.name.startswith("rankwatch"))
         threads_s = sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
-        return [time.thread_time(), self.update_s, self.billed_s, threads_s]
+        return [time.thread_time(), self.update_s, self.passes_s, threads_s]
+
+    def _turn(self) -> None:
+        self._is_running = not self._is_running
+        self.update_s += -time.thread_time() if self._is_running else time.thread_time()
+
+    def _timed(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if self._is_running:
+                return hook(*args, **kwargs)
+            self._is_running, began_s = True, time.thread_time()
+            then = hook(*args, **kwargs)
+            self.passes_s += time.thread_time() - began_s
+            self._is_running = False
+            return then and self._timed(then)
+
+        return timed
+
+    def _summing(self, spend: Callable[[str, float], None]) -> Callable[[str, float], None]:
+        def summed(work: str, seconds: float) -> None:
+            self.passes_s += 0.0 if self._is_running else seconds
+            spend(work, seconds)
+
+        return summed
 
 
 def train(width: int, way: str, bf16: bool, steps: int, flips: list[dict[str, Any]] = ()) -> None:
@@ -91,8 +112,8 @@ def train(width: int, way: str, bf16: bool, steps: int, flips: list[dict[str, An
     dist.init_process_group("gloo")
     model = make_model(width)
     called = parallel(model, way)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
-    parameters, stopwatch = dict(model.named_parameters()), Stopwatch(optimizer)
+    stopwatch = Stopwatch(lambda: torch.optim.AdamW(model.parameters(), lr=3e-4))
+    parameters, optimizer = dict(model.named_parameters()), stopwatch.optimizer
     data = torch.Generator().manual_seed(dist.get_rank())
     readings = []
     for step in range(steps):

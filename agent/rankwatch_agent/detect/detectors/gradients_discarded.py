@@ -32,12 +32,18 @@ class GradientsDiscarded(Detector):
         self._rounds = Rounds(self)
         # By rank and optimizer: the updates in a row that lost batches.
         self._in_a_row: Recent[tuple[int | None, int], int] = Recent(1024)
+        # And the batches that loaders gave for the latest update.
+        self._batches: Recent[tuple[int | None, int], int] = Recent(1024)
         self._rule = Rule(self, "training_loop", "gradients_discarded")
 
     def observe(self, source: Source, record: LoopEvents) -> Iterator[Finding]:
         for round_ in self._rounds.of(source, record):
-            lost, kept = _lost_and_kept(round_)
             key = source.rank, round_.update.optimizer
+            batches = [event for event in round_.events if isinstance(event, Fetched)]
+            # A loader that fetches ahead gives one batch less at the end of an epoch.
+            is_single = len(batches) == 1 and self._batches.get(key, 1) <= 1
+            self._batches[key] = len(batches)
+            lost, kept = _lost_and_kept(round_, batches[0] if is_single else None)
             updates = self._in_a_row[key] = self._in_a_row.get(key, 0) + 1 if lost else 0
             if updates >= _FEWEST_UPDATES and updates * lost >= _BATCHES:
                 yield from self._rule.broken(
@@ -52,7 +58,7 @@ class GradientsDiscarded(Detector):
                 )
 
 
-def _lost_and_kept(round_: Round) -> tuple[int, int]:
+def _lost_and_kept(round_: Round, only_batch: Fetched | None) -> tuple[int, int]:
     """The backward passes whose batch had no part in the update, and those whose batch had."""
     _, events, update = round_
     number, fetches = update.optimizer, 0
@@ -94,8 +100,7 @@ def _lost_and_kept(round_: Round) -> tuple[int, int]:
     if not held or not (found.gradients == left.gradients or is_unscaled):
         return 0, 0
     # Passes over the whole of the one batch are over views of it, as with an attack on its embeddings.
-    batches = [event for event in events if isinstance(event, Fetched)]
-    whole = {shape[0] for _, shape in batches[0].tensors if shape} if len(batches) == 1 else set()
+    whole = {shape[0] for _, shape in only_batch.tensors if shape} if only_batch else set()
     cleared = [one for one in cleared if whole.isdisjoint(one.rows)]
     return sum(all(_differ(one, other) for other in held) for one in cleared), len(held)
 

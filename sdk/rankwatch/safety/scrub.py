@@ -19,7 +19,8 @@ _MIN_SECRET_CHARS = 6
 
 _SECRET_ANYWHERE = re.compile(
     "password|passwd|passphrase|secret|credential|apikey|accesskey|privatekey|accountkey|authorization"
-    "|(?:auth|access|api|bearer|session)token(?!s|iz)|connectionstring|webhook"
+    "|(?:auth|access|api|bearer|session)token(?!s|iz)|conn(?:ection)?str(?:ing)?$|connectionstring|webhook"
+    "|passcode|authheader|authconfig|(?:auth|app|ssh|priv|wandb)key$|(?:db|user|root|admin)p(?:ass|wd?)$"
 )
 _SECRET_LAST_WORDS = {
     "auth",
@@ -33,6 +34,10 @@ _SECRET_LAST_WORDS = {
     "signature",
     "sas",
     "creds",
+    "bearer",
+    "oauth",
+    "psk",
+    "pw",
 }
 # `DB_PASS` and `DEPLOY_KEY` are secrets; `forward_pass` and `text_key` are not.
 _SECRET_LAST_WORDS_IN_CAPITALS = {"key", "pass", "pwd"}
@@ -57,6 +62,14 @@ _TOKEN_FOR = re.compile(
 _SUFFIX = re.compile(
     r"\d+|dev|prod|production|read|staging|test|value|write|ro|rw|old|new|backup|primary|secondary|base|hex|pem|[bv]"
 )
+# No list has every service. Under a name with one of these words, the value decides.
+_HINTS = {"key", "keys", "token", "tokens", "ak", "sk", "auth", "pass", "license", "hook", "cred", "code"}
+_PLAIN_LAST_WORDS = {"path", "file", "dir", "revision", "commit", "version", "hash", "sha", "digest"}
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_READABLE = re.compile(r"\d{0,4}(?:[a-z]{1,20}|[A-Z]{1,10}|[a-z]*(?:[A-Z][a-z]{2,})+)\d{0,4}[A-Za-z]?|\d+")
+_MIN_RANDOM_CHARS = 16
+_SPECIAL_TOKEN = re.compile(r"<[^<>]{1,40}>|\[[A-Z_]{1,20}\]")
+_MAX_TOKEN_COUNT = 1 << 16
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 
 # Every pattern starts at a boundary or has a bounded length, which keeps the work linear.
@@ -65,6 +78,9 @@ _TOKEN_SHAPES = re.compile(
     r"(?<![\w-])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|sk-[\w-]{20,}|xox[a-z]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|ya29\.[\w.-]{20,}"
     r"|pypi-[\w-]{50,}|nvapi-[\w-]{20,}|wandb_v1_\w{20,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
+    r"|(?<![\w-])(?:gsk_|r8_|xai-|tvly-|pplx-|npm_|dckr_pat_|[sr]k_live_)[A-Za-z0-9]{24,}"
+    r"|(?<=/api/webhooks/)[\w/-]+|(?<=/bot/v2/hook/)[\w-]+|(?<=api\.telegram\.org/bot)[\w:-]+"
+    r"|(?<=wandb login )\w[\w-]{15,}|(?<=sshpass -p )\S+|(?<=aws_secret_access_key )[\w/+]{16,}"
     r"|(?<=[Bb]earer )[\w.~+/=-]{8,}|(?<=hooks\.slack\.com/)[\w/]+"
     r"|-----BEGIN [A-Z ]{0,32}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,32}PRIVATE KEY-----|\Z)"
 )
@@ -74,6 +90,7 @@ _NAME_BEFORE_VALUE = re.compile(
 )
 _SCHEME = r"(?i:(?:bearer|basic|token|apikey) +)?"
 _VALUE = re.compile(rf"\"(?:[^\"\\\n]|\\.)*\"?|'[^'\n]*'?|{_SCHEME}\S+")
+_USER_FLAG = re.compile(r"(\bcurl [^\n]{0,256}?(?:-u|--user) [^\s:]{1,128}:|\blogin [^\n]{0,256}?-p )\S+")
 _QUERY_VALUE = re.compile(r"[^\s&\"']+")
 
 
@@ -98,6 +115,28 @@ def is_secret_name(name: str) -> bool:
     return last in _SECRET_LAST_WORDS
 
 
+@functools.lru_cache(maxsize=4096)
+def _hints_at_a_secret(name: str) -> bool:
+    words = [word.lower() for word in _WORD.findall(name[-128:])]
+    return not _HINTS.isdisjoint(words) and words[-1] not in _PLAIN_LAST_WORDS
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    if is_secret_name(name):
+        is_count = type(value) is int and abs(value) < _MAX_TOKEN_COUNT
+        is_special = isinstance(value, str) and _SPECIAL_TOKEN.fullmatch(value)
+        return not (name.lower().endswith("token") and (is_count or is_special))
+    if not _hints_at_a_secret(name):
+        return False
+    values = value[:64] if isinstance(value, list | tuple) else [value]
+    return any(isinstance(one, str) and _looks_random(one[:256]) for one in values)
+
+
+def _looks_random(text: str) -> bool:
+    unreadable = (part for part in re.findall("[A-Za-z0-9]+", text) if not _READABLE.fullmatch(part))
+    return " " not in text and (sum(map(len, unreadable)) >= _MIN_RANDOM_CHARS or bool(_UUID.search(text)))
+
+
 def scrub_text(text: str) -> str:
     """`text` without URL credentials, named secrets, known token shapes and this process's own secrets."""
     return _scrub_text(text, _own_secrets())
@@ -113,8 +152,11 @@ def scrub(value: Any) -> Any:
 
 def _own_secrets() -> list[str]:
     secrets = set()
-    for name in filter(is_secret_name, os.environ):
-        value = os.environ.get(name, "").strip()
+    for name in os.environ:
+        if not (is_secret_name(name) or _hints_at_a_secret(name)):
+            continue
+        if not _is_secret(name, value := os.environ.get(name, "").strip()):
+            continue
         secrets.add(value)
         if name.upper().endswith("HEADERS"):
             secrets.update(header.partition("=")[2].strip() for header in value.split(","))
@@ -128,14 +170,19 @@ def _scrub_text(text: str, secrets: Iterable[str]) -> str:
     text = _TOKEN_SHAPES.sub(HIDDEN, _URL_USER.sub(f"{HIDDEN}@", text))
     kept, position = [], 0
     for name in _NAME_BEFORE_VALUE.finditer(text):
-        if name.start() < position or not is_secret_name(name["key"] or name["flag"]):
+        key = name["key"] or name["flag"]
+        if name.start() < position or not (is_secret_name(key) or _hints_at_a_secret(key)):
             continue
         in_query = text[name.start() - 1 : name.start()] in ("?", "&")
-        if value := (_QUERY_VALUE if in_query else _VALUE).match(text, name.end()):
+        # A bounded look first, since a value that stays is not skipped.
+        start = (_QUERY_VALUE if in_query else _VALUE).match(text, name.end(), name.end() + 128)
+        if not start or not _is_secret(key, start[0].strip("\"'")):
+            continue
+        if value := start.re.match(text, name.end()):
             quote = value[0][0] if value[0][0] in "\"'" else ""
             kept += [text[position : name.end()], quote, HIDDEN, quote]
             position = value.end()
-    return "".join([*kept, text[position:]])
+    return _USER_FLAG.sub(rf"\1{HIDDEN}", "".join([*kept, text[position:]]))
 
 
 class _Copier:
@@ -163,25 +210,25 @@ class _Copier:
 
     def _mapping(self, mapping: Mapping[Any, Any], depth: int) -> dict[str, Any]:
         # Kubernetes and its like write a variable as {"name": ..., "value": ...}.
-        names_a_secret = "name" in mapping and is_secret_name(_spell(mapping["name"]))
+        label = next((key for key in ("name", "key") if key in mapping), None)
         copied: dict[str, Any] = {}
         for key, item in mapping.items():
             if self._values_left <= 0:
                 return {**copied, CUT: CUT}
             name = _spell(key)
-            secret = is_secret_name(name) or (names_a_secret and name == "value")
+            secret = _is_secret(_spell(mapping[label]) if label and name == "value" else name, item)
             copied[self._text(name)] = self.copy(item, depth, secret)
         return copied
 
     def _sequence(self, items: Iterable[Any], depth: int) -> list[Any]:
         copied: list[Any] = []
-        after_secret_flag = False
+        flag = ""
         for item in items:
             if self._values_left <= 0:
                 return [*copied, CUT]
             is_flag = isinstance(item, str) and item.startswith("--")
-            copied.append(self.copy(item, depth, after_secret_flag and not is_flag))
-            after_secret_flag = is_flag and "=" not in item and is_secret_name(item)
+            copied.append(self.copy(item, depth, not is_flag and _is_secret(flag, item)))
+            flag = item if isinstance(item, str) and item.startswith("-") and "=" not in item else ""
         return copied
 
     def _text(self, value: Any) -> str:

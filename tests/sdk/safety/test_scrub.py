@@ -126,3 +126,30 @@ def test_names_tell_secrets_from_the_vocabulary_of_models():
     found = scrub(dict.fromkeys([*SECRET_NAMES.split(), *PLAIN_NAMES.split()], SECRET))
 
     assert [name for name, value in found.items() if value != SECRET] == SECRET_NAMES.split()
+
+
+KEY = "Zq8x7Lm2Pv9Rt4Ky6Wb3"
+
+
+def test_under_a_name_that_only_hints_the_value_decides():
+    names = "pinecone_key obs.sk KEY_OPENAI WANDB_TOKEN_team hf_tokens db_pw"
+    hidden = [
+        *({name: KEY} for name in names.split()),
+        {"openai_keys": ["none", KEY]},
+        {"key": "HF_TOKEN", "value": KEY},
+        ["-token", KEY],
+        f"train.py --judge-key {KEY}",
+        f"wandb login {KEY}",
+        f"curl -u me:{KEY} host",
+        f"https://chat.example.com/api/webhooks/1/{KEY}",
+    ]
+    plain = {
+        "monitor_key": "validation/acc_top1_epoch",
+        "token_model": "meta-llama/Llama-3.1-8B-Instruct",
+        "max_tokens": 4096,
+        "think_token": "<think>",
+        "n_token": 50,
+    }
+
+    assert [each for each in hidden if KEY in str(scrub(each))] == []
+    assert scrub(plain) == plain

@@ -49,14 +49,15 @@ def unread_python(source: str) -> list[str]:
     class Blanked(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> ast.AST | None:
             value = getattr(node, "value", None)
-            is_assigned = isinstance(node, ast.Assign | ast.AnnAssign | ast.keyword) and value in read
+            is_assigned = isinstance(node, ast.Assign | ast.AnnAssign) and value in read
             if is_assigned or (isinstance(node, ast.Expr) and isinstance(value, ast.Constant)):
                 return None
+            if isinstance(node, ast.Call):
+                # Their names stay: they say which call has the setting, and `bias=False` is no default.
+                node.keywords.sort(key=lambda keyword: keyword.arg or "")
             return ast.Constant(...) if node in read else self.generic_visit(node)
 
-    return [
-        line.strip() for line in ast.unparse(Blanked().generic_visit(module)).splitlines() if line.strip()
-    ]
+    return [line for line in ast.unparse(Blanked().generic_visit(module)).splitlines() if line.strip()]
 
 
 def _parse(source: str) -> ast.Module:
@@ -170,6 +171,8 @@ def _flags_and_defaults(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
 def _literal(node: ast.expr, numbers: dict[str, Any]) -> Any:
     """Also takes arithmetic, a dataclass's `field`, and `dict(a=1)`, as MMEngine's configs have it."""
     if isinstance(node, ast.Call) and _called(node) in _MAPPINGS and not node.args:
+        if sum(keyword.arg is None for keyword in node.keywords) > 1:
+            raise ValueError("several mappings are merged")
         return {keyword.arg: _literal_or_source(keyword.value, numbers) for keyword in node.keywords}
     if isinstance(node, ast.Call) and _called(node) in ("field", "Field"):
         for keyword in node.keywords:

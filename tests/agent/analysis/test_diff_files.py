@@ -231,6 +231,10 @@ def test_a_rate_is_found_wherever_it_is_written(tmp_path, suffix, text):
         (".sh", "if x; then LR=@@; else LR=1; fi\npython t.py --lr $LR"),
         (".sh", "cat > c.yaml <<EOF\nlr: @@\nEOF"),
         (".sh", "python train@@.py"),
+        (".sh", "set -- --lr @@\npython t.py $*"),
+        (".sh", "echo --lr @@ | xargs python t.py"),
+        (".sh", "echo $(python t.py --lr @@)"),
+        (".py", "c = dict(**f(@@), **g())"),
         (".sh", "python t.py --set a@@ --set b"),
         (".yaml", "optimizer: !new:optim.Kind@@\n  lr: 1"),
         (".json", '{"kind@@": {}}'),
@@ -250,3 +254,16 @@ def test_text_that_differs_and_gave_no_setting_is_a_difference(tmp_path, suffix,
 )
 def test_comments_messages_and_secrets_are_no_difference(tmp_path, suffix, text):
     assert differences_between(tmp_path, suffix, text, ("5", "6")) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("@@", ("f(a, lr=1)\nf(b)", "f(a)\nf(b, lr=1)")),
+        ("Linear(1, @@)", ("2", "2, bias=False")),
+        ("if x:\n    a()\n@@()", ("b", "    b")),
+        ("wandb.config.lr = @@", ("1", "2")),
+    ],
+)
+def test_python_that_does_something_else_is_a_difference(tmp_path, text, values):
+    assert len(differences_between(tmp_path, ".py", text, values)) == 1

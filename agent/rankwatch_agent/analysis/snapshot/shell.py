@@ -49,6 +49,7 @@ _TOOLS = re.compile(
 )
 _SETTING = re.compile(r"--[A-Za-z]|\+{0,2}[A-Za-z_][\w./-]*=")
 _NO_EFFECT = re.compile(r"echo|printf|set|mkdir|tee|date|hostname|pwd|ls|sleep|wait|true|fi|done|esac|}")
+_NO_READER = re.compile(r"\||\s*tee\b[^\n|]{0,256}log", re.IGNORECASE)
 _OTHER_DIRECTIVE = re.compile(r"^#(?:PBS|BSUB|\$) .*", re.MULTILINE)
 
 
@@ -96,7 +97,12 @@ class ShellScript:
     def _take(self, words: list[str]) -> None:
         if words[:1] == ["unset"]:
             self._variables.update({name: [] for name in words[1:]})
+        if words[:2] in (["set", "--"], ["printf", "-v"]):
+            self._unread.append(" ".join(words))
+            return
         if not words or _NO_EFFECT.fullmatch(words[0]):
+            commands = re.findall(_SUBSTITUTION, " ".join(words))
+            self._unread += [command for command in commands if _NEXT_PROGRAM.search(command)]
             return
         has_settings = not _TOOLS.fullmatch(words[0]) and any(map(_SETTING.match, words[1:]))
         is_launch = (has_settings or _LAUNCHER.fullmatch(words[0])) and _CHORES.isdisjoint(words[:4])
@@ -155,8 +161,9 @@ class ShellScript:
             at = gap.end()
             heredoc, redirected = gap["heredoc"] or heredoc, bool(gap["redirect"])
             is_output = ">" in (gap["redirect"] or "")
-            # What `echo` writes to a file may be a config.
-            if is_output and words[:1] in (["echo"], ["printf"]):
+            # What `echo` writes to a file or a pipe may be a config.
+            is_piped = gap["operator"] == "|" and not _NO_READER.match(text, at)
+            if (is_output or is_piped) and words[:1] in (["echo"], ["printf"]):
                 self._unread.append(" ".join(words))
             if gap["operator"] == ")" or (gap["operator"] and array is None):
                 yield words

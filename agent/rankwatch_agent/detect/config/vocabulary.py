@@ -168,7 +168,9 @@ def setting_name(written: str) -> str:
 
 def is_noise(name: str) -> bool:
     """It differs between runs that compute the same: a port, a time, where output goes."""
-    return bool(_NOISE.search(name))
+    # A sweep keeps its rate in `wandb.config` or `hydra.sweeper`.
+    is_known = name.rpartition(".")[2] in TOPIC_OF or name.startswith("hydra.sweeper.")
+    return bool(_NOISE.search(name)) and not is_known
 
 
 def names_an_input(name: str) -> bool:

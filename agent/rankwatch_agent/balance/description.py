@@ -64,7 +64,10 @@ def described_costs(content: dict[str, Any], path: Path) -> Costs:
     if (count := sum(entry.nb_layer for entry in entries["BODY"])) > MAX_LAYERS:
         raise CommandError(f"{path}: {count} body layers are more than the limit of {MAX_LAYERS}")
     body = [layer for entry in entries["BODY"] for layer in [_body_layer(entry)] * entry.nb_layer]
-    return Costs(_end(entries["HEAD"]), body, _end(entries["TAIL"]), description.stage_const_mem)
+    costs = Costs(_end(entries["HEAD"]), body, _end(entries["TAIL"]), description.stage_const_mem)
+    if any(not entry.memory_parameter for entry in entries["BODY"]):
+        costs.notes.append("a body entry has no memory_parameter, so the peaks leave out its weights")
+    return costs
 
 
 def _body_layer(entry: _Entry) -> Layer:

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
+from rankwatch_agent.balance.description import described_costs
 from rankwatch_agent.balance.dry_run import MoreRunsNeeded
 from rankwatch_agent.balance.estimate import estimated_costs
 from rankwatch_agent.balance.request import file_costs, megabytes, with_estimates
@@ -306,3 +307,9 @@ def test_a_trace_is_not_held_in_memory(tmp_path):
     trace.write_bytes(trace.read_bytes()[:900])
     with pytest.raises(CommandError, match="not a Chrome trace"):
         file_costs(trace, LayerNames([], ["block"], []), None)
+
+
+def test_a_body_without_parameter_memory_gets_a_note(tmp_path):
+    body = {"type": "BODY", "time": 1, "nb_layer": 4, "memory_activation": 5}
+    (note,) = described_costs({"layers_description": [body]}, tmp_path).notes
+    assert "no memory_parameter" in note

@@ -44,7 +44,7 @@ from rankwatch.checkpoint.report import (
 from rankwatch.checkpoint.scan import Progress, Scans, Wanted, scan
 from rankwatch.checkpoint.storage import Target
 from rankwatch.checkpoint.survey import Survey
-from rankwatch.checkpoint.values import judge_decoded, judge_extents
+from rankwatch.checkpoint.values import judge_arrays, judge_decoded, judge_extents
 from rankwatch.checkpoint.writers import unfinished_writes
 
 NO_WEIGHTS = "it holds no weights"
@@ -180,6 +180,7 @@ class Examination:
             name_changed_tensors(survey, name, self._expected[name], self.scans)
         if not options.quick:
             judge_decoded(survey)
+            judge_arrays(survey)
 
     def _has_weights(self) -> bool:
         survey = self.survey

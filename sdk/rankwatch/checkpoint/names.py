@@ -3,7 +3,7 @@
 import re
 
 TEMPORARY = re.compile(
-    r"(\.(tmp|temp|part|partial|incomplete)$|^\.tmp|^\.?te?mp[-_.]|[-_]te?mp$|\.orbax-checkpoint-tmp)"
+    r"(\.(tmp|temp|part|partial|incomplete)$|^\.tmp|^\.?te?mp[-_.](?!\d\.\d)|[-_]te?mp$|\.orbax-checkpoint-tmp)"
 )
 # What file managers, archivers and editors leave behind.
 CLUTTER = re.compile(
@@ -34,8 +34,8 @@ TRAINING_STATE_FILE = re.compile(
 
 _OPTIMIZER_STATE = re.compile(r"(^|[._])(optim(izer)?s?|opt_state|exp_avg|momentum)([._]|$)|^state\.")
 # Such as 200, 500k, 1.5M or 12,000.
-COUNT = r"(?:\d{1,9}(?:\.\d{1,6})?[kKMm](?![A-Za-z])|\d{1,3}(?:,\d{3}){1,5}|\d{1,18})"
-_MULTIPLES = {"k": 10**3, "m": 10**6}
+COUNT = r"(?:\d{1,9}(?:\.\d{1,6})?[kKMmBT](?![A-Za-z])|\d{1,3}(?:,\d{3}){1,5}|\d{1,18})"
+_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _NAMED_STEP = re.compile(rf"(?i:step|iter(?:ation)?|ckpt|checkpoint)s?[-_=]?({COUNT})(?!\d)")
 _STEP_AFTER = re.compile(rf"(?<![\d.])({COUNT})[-_]?(?i:steps|iters)(?![-_=]?\d)")
 _OWNER = re.compile(

@@ -73,7 +73,7 @@ def _state(source: Source, file: str, offset: int, size_bytes: int) -> Any:
 
 
 def _leaves(root: Any) -> Iterator[tuple[str, Leaf]]:
-    for _, name, value in held_leaves(root, _children):
+    for holder, name, value in held_leaves(root, _children):
         if isinstance(value, Storage) and value.extent and value.extent.deflated_bytes is None:
             yield name, bytes_of(value.extent)
         elif isinstance(value, Storage):
@@ -89,7 +89,7 @@ def _leaves(root: Any) -> Iterator[tuple[str, Leaf]]:
                     ):
                         yield f"{name}.(scale).{part}", bytes_of(extent)
         else:
-            yield name, _array(value) or _value(value)
+            yield name, _array(value, holder) or _value(value)
 
 
 def _children(value: Any) -> Children:
@@ -103,7 +103,7 @@ def _children(value: Any) -> Children:
     return [("(class)", value.function), *inner]
 
 
-def _array(call: Any) -> Tensor | None:
+def _array(call: Any, holder: str) -> Tensor | None:
     """None for anything but an array of plain numbers."""
     try:
         if call.name == "_reconstruct":
@@ -128,7 +128,7 @@ def _array(call: Any) -> Tensor | None:
         box = array[tuple(slice(at, at + size) for at, size in zip(origin, shape, strict=True))]
         return np.ascontiguousarray(box, dtype.newbyteorder("="))
 
-    return Tensor(dtype.name, array.shape, (), decoder=lambda: read_box)
+    return Tensor(dtype.name, array.shape, (), decoder=lambda: read_box, holder=holder)
 
 
 def _value(root: Any) -> Value:

@@ -9,10 +9,15 @@ _DATE = re.compile(
     r"(?<!\d)(?<!step[-_=])(?<!iter[-_=])(20\d\d)([-_.]?)(0[1-9]|1[0-2])\2(0[1-9]|[12]\d|3[01])"
     r"(?:[-_T .]{0,2}([01]\d|2[0-3])[-_:.h]?([0-5]\d)(?:[-_:.m]?([0-5]\d))?)?(?!\d)"
 )
+# Which of the first two is the month is not known.
+_YEAR_LAST = re.compile(r"(?<!\d)[0-3]?\d([-_.])[0-3]?\d\1(20[2-9]\d)(?!\d)")
+# Epochs and steps may start again in each.
+_STAGE = re.compile(r"(?<![a-z])(?:stage|phase|task|round|cycle)[-_=]?(\d{1,9})(?!\d)", re.IGNORECASE)
 _EPOCH = re.compile(r"(?:epochs?|(?<![a-z])ep?)[-_=]?(\d{1,18})(?!\d)", re.IGNORECASE)
+_PART_EPOCH = re.compile(r"epochs?[-_=]?(\d{1,9}\.\d{1,18})", re.IGNORECASE)
 _RANK = re.compile(r"(?:rank|shard|part)[-_=]?\d+|-\d{5}-of-\d{5}", re.IGNORECASE)
 # A loss or a rate, a model's size or a number format says nothing of the order.
-_FIGURE = re.compile(r"(?<![\d.])\d+\.\d+(?![\dkKM])(e-?\d+)?|\de-\d+|(?:fp|bf|int)\d+|\.h5$")
+_FIGURE = re.compile(r"(?<![\d.])\d+\.\d+(?![\dkKMBT])(e-?\d+)?|\de-\d+|(?:fp|bf|int)\d+|\.h5$")
 _COUNT = re.compile(COUNT)
 # Lightning's step does not start again with each epoch.
 _LIGHTNING = re.compile(r"epoch=\d+-step=\d+.*\.ckpt")
@@ -23,7 +28,7 @@ _ALIKE_NS = 1_000_000_000
 
 @dataclass
 class Marks:
-    epoch: int | None = None
+    epoch: float | None = None
     step: int | None = None
     # The step counts through all epochs.
     is_global: bool = False
@@ -44,9 +49,12 @@ class Position:
         plain = _RANK.sub("", _FIGURE.sub("", stem))
         date = _DATE.search(self.name)
         self.date = int("".join(date[at] or "00" for at in (1, 3, 4, 5, 6, 7))) if date else None
-        epochs = _EPOCH.findall(plain)
+        year, stage = _YEAR_LAST.search(stem), _STAGE.search(stem)
+        self.year = int(year[2]) if year and not date else None
+        self.stage = int(stage[1]) if stage else None
+        epochs = _PART_EPOCH.findall(stem) or _EPOCH.findall(plain)
         self.named = Marks(
-            int(epochs[-1]) if epochs else None,
+            float(epochs[-1]) if epochs else None,
             named_step(_DATE.sub("", stem)),
             bool(_LIGHTNING.search(self.name)),
         )
@@ -61,7 +69,7 @@ class Position:
     def moment(self) -> object:
         """Equal for the files of one save. None for a name without a number."""
         marks = tuple(mark for mark in (self.named.epoch, self.named.step) if mark is not None)
-        return (*filter(None, [self.date]), *marks) if marks else self.numbers or None
+        return (*filter(None, [self.date, self.stage]), *marks) if marks else self.numbers or None
 
     @property
     def known(self) -> Marks:
@@ -76,19 +84,19 @@ class Position:
 def later(one: Position, other: Position) -> int:
     """Positive if `one` is the later. Times count last, since copies change them."""
     by_time = _sign(one.modified_ns, other.modified_ns)
-    if found := _sign(one.date, other.date) or _by_marks(one, other):
+    if found := _by_order(one, other):
         return found
     if one.series == other.series and one.numbers != other.numbers:
         # Numbers that point both ways may be a day before a month, or a score.
-        ways = {_sign(*pair) for pair in zip(one.numbers, other.numbers, strict=False)} - {0}
         by_numbers = 1 if one.numbers > other.numbers else -1
-        return (_clearly_by_time(one, other) or by_numbers) if len(ways) > 1 else by_numbers
+        return (_clearly_by_time(one, other) or by_numbers) if _point_both_ways(one, other) else by_numbers
     if one.moment is not None and one.moment == other.moment:
         return 0
     if _is_placed(one) != _is_placed(other):
         loose, way = (other, -1) if _is_placed(one) else (one, 1)
         return way if _SAYS_LAST.search(loose.name) and by_time != -way else -way
-    return by_time
+    says_last = _sign(*(bool(_SAYS_LAST.search(each.name)) for each in (one, other)))
+    return _clearly_by_time(one, other) or says_last or by_time
 
 
 def doubt(chosen: Position, other: Position) -> str | None:
@@ -98,6 +106,8 @@ def doubt(chosen: Position, other: Position) -> str | None:
         and chosen.moment == other.moment
         and not _sign(other.inside.step, chosen.inside.step)
     ):
+        return None
+    if _by_period(chosen, other) > 0 and _clearly_by_time(chosen, other) > 0:
         return None
     if other.inside.compared(chosen.inside) > 0 and not _is_within_an_epoch(chosen, other):
         return "its content is of a later step"
@@ -112,7 +122,31 @@ def doubt(chosen: Position, other: Position) -> str | None:
         return "it was written later, as after a copy or a new start in the same folder"
     if _SAYS_LAST.search(other.name) and not _is_placed(other):
         return "its name says that it is the last"
+    is_open = (
+        chosen.series != other.series or chosen.numbers == other.numbers or _point_both_ways(chosen, other)
+    )
+    are_numbered = all(re.search(r"\d", each.name) and "best" not in each.name for each in (chosen, other))
+    if (
+        is_open
+        and are_numbered
+        and not (is_level or _by_order(chosen, other) or _clearly_by_time(chosen, other))
+    ):
+        return "neither their names nor their times tell the order"
     return None
+
+
+def _by_period(one: Position, other: Position) -> int:
+    # Beside a named epoch or step, such numbers are seldom a date.
+    is_dated = one.series == other.series and one.named == Marks()
+    return (_sign(one.year, other.year) if is_dated else 0) or _sign(one.stage, other.stage)
+
+
+def _by_order(one: Position, other: Position) -> int:
+    return _sign(one.date, other.date) or _by_period(one, other) or _by_marks(one, other)
+
+
+def _point_both_ways(one: Position, other: Position) -> bool:
+    return {-1, 1} <= {_sign(*pair) for pair in zip(one.numbers, other.numbers, strict=False)}
 
 
 def _by_marks(one: Position, other: Position) -> int:
@@ -137,5 +171,5 @@ def _clearly_by_time(one: Position, other: Position) -> int:
     return _sign(gap_ns, 0) if abs(gap_ns) >= _ALIKE_NS else 0
 
 
-def _sign(one: int | None, other: int | None) -> int:
+def _sign(one: float | None, other: float | None) -> int:
     return 0 if one is None or other is None else (one > other) - (one < other)

@@ -11,6 +11,10 @@ from rankwatch.checkpoint.report import some
 # These have an index of their own, which says how many shards there are.
 _INDEXED = re.compile(r"\.distcp$|\.metadata$|-\d{5}-of-\d{5}|mp_rank_|ocdbt|(^|/)d/")
 _SETTINGS = re.compile(r"(state|config|meta|args)[^/]*$")
+# Written last, to say that the rest is there.
+_MARKER = re.compile(
+    r"(^|/)[._]*(done|completed?|success|commit(ted)?|finished|ready)(\.\w+)?$", re.IGNORECASE
+)
 _GROWTH = 1.1
 _EARLIER_SAVES = 6
 
@@ -124,7 +128,7 @@ class Siblings:
                 continue
             key = re.sub(r"0*(\d+)", lambda found: "#" if found[1] in own_numbers else found[0], name)
             is_needed = contents.format != "files" or contents.has_unlisted
-            is_needed = is_needed or bool(STATE_FILE.search(name) or _SETTINGS.search(name))
+            is_needed = is_needed or any(kind.search(name) for kind in (STATE_FILE, _SETTINGS, _MARKER))
             size_bytes = survey.entries[name].size_bytes
             if _INDEXED.search(name):
                 parts[name.partition("/")[0] if "/" in name and "mp_rank" not in name else ""] = _Part(

@@ -1,14 +1,21 @@
 """Turns what a scan saw in the extents into faults and warnings that name tensors."""
 
+import re
 from collections import defaultdict
+from dataclasses import replace
 
+import numpy as np
+
+from rankwatch.checkpoint.arrays import floating_arrays
 from rankwatch.checkpoint.names import is_optimizer_state
 from rankwatch.checkpoint.reading import TensorReader
 from rankwatch.checkpoint.report import Damage, Fault, PastLimit, Problem, counted
-from rankwatch.checkpoint.roles import Pattern, Roles
+from rankwatch.checkpoint.roles import Pattern, Role, Roles
 from rankwatch.checkpoint.scan import PAGE_BYTES, Scans
 from rankwatch.checkpoint.survey import Survey
 from rankwatch.checkpoint.tensors import Extent, Tensor, is_floating
+
+_WEIGHTS_FILE = re.compile("model|weights|params|policy|state|ckpt|checkpoint|optim", re.IGNORECASE)
 
 
 def judge_extents(survey: Survey, scans: Scans) -> None:
@@ -68,16 +75,43 @@ def judge_decoded(survey: Survey) -> None:
                     survey.warnings.append(Problem(folder, name, f"it is not read: {limit}"))
 
 
+def judge_arrays(survey: Survey) -> None:
+    """Numpy arrays. Those of one file are in memory at a time."""
+    every: list[tuple[str, str, Tensor]] = []
+    suspects = []
+    damaged = {fault.problem.file for fault in survey.faults if not fault.non_finite}
+    with survey.reader() as reader:
+        for file in filter(survey.selects, survey.contents):
+            try:
+                for name, tensor in floating_arrays(survey, file) if file not in damaged else ():
+                    every.append((file, name, replace(tensor, pieces=(), decoder=None)))
+                    if not all(np.isfinite(block).all() for block in reader.blocks(tensor)):
+                        suspects.append((every[-1], Pattern.of(reader.blocks(tensor))))
+            except (FileNotFoundError, Damage, PastLimit):
+                # The other checks report a file that is damaged or being changed.
+                continue
+    if not suspects:
+        return
+    roles = Roles(survey, every)
+    for (file, name, tensor), pattern in suspects:
+        may_be_weights = roles.knows_the_model or file == survey.target.file or _WEIGHTS_FILE.search(file)
+        role = roles.role(file, name, tensor, pattern) if may_be_weights else "loose"
+        _report(survey, file, name, tensor, pattern, role)
+
+
 def _judge_values(
     survey: Survey, roles: Roles, reader: TensorReader, file: str, name: str, tensor: Tensor
 ) -> None:
     stats = reader.measure(tensor)
-    nans, infs = int(stats["nans"]), int(stats["infs"])
-    if not nans and not infs:
-        return
-    kinds = " and ".join(f"{count:,} {kind}" for count, kind in ((nans, "NaN"), (infs, "infinite")) if count)
+    if stats["nans"] or stats["infs"]:
+        pattern = Pattern.of(reader.blocks(tensor))
+        _report(survey, file, name, tensor, pattern, roles.role(file, name, tensor, pattern))
+
+
+def _report(survey: Survey, file: str, name: str, tensor: Tensor, pattern: Pattern, role: Role) -> None:
+    counts = ((pattern.nans, "NaN"), (pattern.infs, "infinite"))
+    kinds = " and ".join(f"{count:,} {kind}" for count, kind in counts if count)
     problem = Problem(file or None, name or None, f"non-finite: {kinds} of {counted(tensor.count, 'value')}")
-    role = roles.role(file, name, tensor, Pattern.of(reader.blocks(tensor)))
     if role in ("buffer", "loose"):
         survey.warnings.append(problem)
     else:

@@ -27,6 +27,11 @@ OPTIMIZER = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"lr": 0
         ["step_500k.pt", "step_1M.pt", "step_1.5M.pt"],
         ["llama7b_900k.pt", "llama7b_2M.pt"],
         ["net9.pt", "net10.pt"],
+        ["tokens_900M.pt", "tokens_1.5B.pt", "tokens_1T.pt"],
+        ["model_12-31-2024.pt", "model_01-01-2025.pt"],
+        ["stage1_step_5000.pt", "stage2_step_100.pt"],
+        ["epoch_9.25.pt", "epoch_9.5.pt"],
+        ["temp_0.7_step_1.pt", "temp_0.7_step_2.pt"],
         ["step_100.pt", "step_200.pkl"],
         ["step_100.pt", "step_200"],
         ["optimized_100.pt", "optimized_200.pt"],
@@ -75,6 +80,20 @@ def test_a_parent_that_is_no_folder_is_an_error(tmp_path):
             latest(path)
 
 
+def test_an_order_that_nothing_tells_is_a_warning(tmp_path):
+    for name in ("Dec31_23-10.pt", "Jan01_01-10.pt"):
+        torch.save(weights(), tmp_path / name)
+        os.utime(tmp_path / name, (1000, 1000))
+    assert "neither their names nor their times" in latest(tmp_path).warnings[0]
+
+
+def test_a_save_without_the_marker_of_its_siblings_is_passed_over(tmp_path):
+    for step in (1, 2):
+        write("torch", tmp_path / f"step_{step}")
+    (tmp_path / "step_1" / "_SUCCESS").touch()
+    assert latest(tmp_path).path == str(tmp_path / "step_1")
+
+
 def save_all(folder, states):
     """A minute apart, in the order given."""
     for at, (name, state) in enumerate(states.items()):
@@ -92,7 +111,8 @@ def save_all(folder, states):
         ({"step_2.pt": None, "step_1.pt": None}, "step_2.pt", "written later"),
         ({"step_1.pt": 900, "step_2.pt": 2}, "step_1.pt", "its name"),
         ({"m_20240101.pt": 900, "m_20250101.pt": 2}, "m_20250101.pt", "its content"),
-        ({"m_12-31-2024.pt": None, "m_01-01-2025.pt": None}, "m_01-01-2025.pt", "its name"),
+        ({"m_12-31-2024.pt": None, "m_01-01-2025.pt": None}, "m_01-01-2025.pt", None),
+        ({"m_31-01-2025.pt": None, "m_01-02-2025.pt": None}, "m_01-02-2025.pt", "its name"),
         ({"epoch_0_step_9.pt": None, "epoch_1_step_5.pt": None}, "epoch_1_step_5.pt", None),
     ],
 )

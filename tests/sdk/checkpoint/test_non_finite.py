@@ -1,7 +1,9 @@
 """A non-finite value is damage or not by what its tensor is."""
 
+import pickle
 from math import inf, nan
 
+import numpy as np
 import pytest
 import torch
 
@@ -71,3 +73,55 @@ def test_a_file_of_figures_beside_the_weights_is_no_damage(tmp_path):
     write("safetensors", tmp_path)
     torch.save({"curve": torch.full((30, 2), nan)}, tmp_path / "train_results.pt")
     assert verify(tmp_path).can_resume
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("a.pt", torch.save),
+        ("a.pkl", lambda state, path: path.write_bytes(pickle.dumps(state))),
+        ("a.npz", lambda state, path: np.savez(path, **state)),
+        ("a.npz", lambda state, path: np.savez_compressed(path, **state)),
+    ],
+)
+def test_numpy_arrays_are_judged_like_tensors(tmp_path, name, save):
+    state = {"fc.weight": np.ones((4, 3), order="F"), "per_class": np.array([0.55, nan])}
+    save(state, tmp_path / name)
+    report = verify(tmp_path / name)
+    assert report.ok and [warning.tensor for warning in report.warnings] == ["per_class"]
+
+    state["fc.weight"][3, 2] = nan
+    save(state, tmp_path / name)
+    assert only_problem(verify(tmp_path / name)).tensor == "fc.weight"
+
+
+def test_arrays_beside_weights_that_cannot_be_read_are_not_the_weights(tmp_path):
+    (tmp_path / "model.msgpack").write_bytes(b"\x81" * 64)
+    np.savez(tmp_path / "curves.npz", returns=np.full((9, 4), nan))
+    assert verify(tmp_path).ok
+
+
+def test_the_optimizers_state_tells_a_parameter_from_a_buffer(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 6))
+    model[0].register_buffer("seen", torch.full((6,), nan))
+    model.gain = torch.nn.Parameter(torch.tensor([0.55, 0.7]))
+    optimizer = torch.optim.Adam(model.parameters())
+    sum(each.sum() for each in model.parameters()).backward()
+    optimizer.step()
+    model.gain.data[0] = nan
+    report = verify(write("torch", tmp_path, {"net": model.state_dict(), "opt": optimizer.state_dict()}))
+    assert only_problem(report).tensor == "net.gain"
+    assert [warning.tensor for warning in report.warnings] == ["net.0.seen"]
+
+
+def test_figures_that_resemble_weights_are_warnings(tmp_path):
+    edges = torch.tensor([-inf, *range(62), inf])
+    state = {
+        "net": {**weights(), "fc.edges": edges, "fc.r2": torch.tensor([-0.3, nan, 0.5])},
+        "weight_history": torch.full((20,), nan),
+        "confusion": spoiled(96, 64),
+        "errors": {"bias": torch.tensor(nan)},
+        "optimizer_stats": {"grad_norm": torch.tensor([1, inf])},
+    }
+    report = verify(write("torch", tmp_path, state))
+    assert report.ok and len(report.warnings) == 6

@@ -3,6 +3,7 @@
 import pytest
 
 from frameworks.torch_frameworks import PYTHON
+from rankwatch.schema.history import Restored
 from rankwatch.schema.steps import StepRecord
 from rankwatch_agent.analysis.goodput import goodput
 from rig import cli, run_job
@@ -54,3 +55,17 @@ def test_each_trial_has_its_own_verdict_and_saves(tmp_path):
     steps = [(source.training, record.step) for source, record in job.run.records(StepRecord)]
     assert steps == [(0, step) for step in range(12)] + [(1, step) for step in range(6, 12)]
     assert job.alarms() == []
+
+    pretrained = """
+    for name, trained, teacher in (("heir", 2, 0), ("student", 0, 2)):
+        trainer = trainer_of(name, 8)
+        model = GPT2LMHeadModel.from_pretrained(f"trial-{trained}/checkpoint-6")
+        other = GPT2LMHeadModel.from_pretrained(f"trial-{teacher}/checkpoint-6")
+        Trainer(model, trainer.args, train_dataset=trainer.train_dataset).train()
+    """
+    job = run_job(tmp_path, PRELUDE + pretrained, warm=WARM, env={"RANKWATCH_RUN_ID": "pretrained"})
+    loads = [(source.training, record) for source, record in job.run.records(Restored)]
+    assert [(training, one.saved.save.path, one.is_resume) for training, one in loads] == [
+        (0, f"{tmp_path}/trial-2/checkpoint-6", False),
+        (1, f"{tmp_path}/trial-0/checkpoint-6", False),
+    ]

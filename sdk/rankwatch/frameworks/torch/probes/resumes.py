@@ -215,6 +215,9 @@ class Resumes(Probe):
             )
             self._reconsider()
 
+    def knows(self, path: str) -> bool:
+        return self._notes.find(path) is not None
+
     def is_loading(self) -> bool:
         return self._loaded_at == self.recorder.steps_done or bool(self._saves.load_under_way)
 

@@ -16,11 +16,11 @@ import torch
 from torch import nn
 
 from rankwatch.checkpoint.nested import MODULE_PARTS, Children, named_leaves, plain_children
-from rankwatch.frameworks.torch.patching import observe
+from rankwatch.frameworks.torch.patching import observe, observed
 from rankwatch.frameworks.torch.probes.resumes import Resumes
 from rankwatch.frameworks.torch.source import torch_source
 from rankwatch.probes.saves import Transfer, saves
-from rankwatch.safety.patching import when_imported
+from rankwatch.safety.patching import on_success, when_imported
 from rankwatch.safety.user_text import packable
 from rankwatch.schema.steps import DATA
 from rankwatch.session.probe import Probe
@@ -72,10 +72,35 @@ class TorchFiles(Probe):
             setattr(torch, name, getattr(torch.serialization, name))
         observe(nn.Module, "load_state_dict", self.part, self._on_load_state_dict)
         when_imported("safetensors.torch", self.part, self._follow_safetensors)
+        when_imported("transformers.modeling_utils", self.part, self._follow_pretrained)
 
     def _follow_safetensors(self, module: ModuleType) -> None:
         observe(module, "save_file", self.part, self._on_save_file)
         observe(module, "load_file", self.part, self._on_load_file)
+
+    def _follow_pretrained(self, module: ModuleType) -> None:
+        original = vars(module.PreTrainedModel)["from_pretrained"].__func__
+        module.PreTrainedModel.from_pretrained = classmethod(
+            observed(original, self.part, self._on_from_pretrained)
+        )
+
+    def _on_from_pretrained(
+        self, _: type, /, pretrained_model_name_or_path: Any = None, *__: Any, **options: Any
+    ) -> End | None:
+        """It reads tensors one by one and fills the model itself, so neither shows otherwise."""
+        folder = pretrained_model_name_or_path
+        if not isinstance(folder, str | os.PathLike) or not follows_loads(self.recorder):
+            return None
+        folder = os.path.join(folder, options.get("subfolder") or "")
+
+        def loaded(model: Any) -> None:
+            # A model that no watched job saved has no standing to inherit, and may be large to verify.
+            if isinstance(model, nn.Module) and self._resumes.knows(folder):
+                load = self._saves.begin_load(folder)
+                load.end()
+                self._resumes.note_fill(model, load.whole.path, None)
+
+        return on_success(loaded) if os.path.isfile(os.path.join(folder, "config.json")) else None
 
     def _on_torch_save(self, obj: Any = None, f: Any = None, *_: Any, **__: Any) -> End | None:
         # Under skip_data, room is left in the file for someone else to fill.

@@ -54,3 +54,14 @@ def test_each_bug_gets_its_warning_and_a_sound_loop_none(tmp_path, framework):
         bug: sorted(one.evidence["rule"] for one in found if one.training == training)
         for bug, training in job.result().items()
     } == BUGS[framework]
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "lightning"])
+def test_a_resume_may_begin_an_unshuffled_epoch_again_only_after_a_whole_one(tmp_path, framework):
+    warm = WARM_LIGHTNING if framework == "lightning" else WARM_TRAINER
+    for run in ("first", "resumed"):
+        env = {"RANKWATCH_RUN_ID": run}
+        job = run_job(tmp_path, SCRIPTS / "resumed_epochs.py", framework, run, env=env, warm=warm)
+        found = [(one.step, one.evidence["rules"]) for one in job.alarms() if one.kind == "resume"]
+
+    assert found == [(6, ["data_repeated"])]

@@ -228,6 +228,9 @@ def follows_loads(recorder: "Recorder") -> bool:
 
 def _path_of(target: Any) -> Any:
     """None for a buffer, a device, a compressed stream, or a place in the middle of a file."""
+    # Lightning loads through fsspec, which wraps a local file.
+    if type(target).__name__ == "LocalFileOpener" and vars(target).get("mode") == "rb":
+        target = vars(target).get("f")
     if isinstance(target, _PLAIN_FILES):
         target = target.name if not target.closed and target.seekable() and target.tell() == 0 else None
     if not isinstance(target, str | os.PathLike) or (os.path.exists(target) and not os.path.isfile(target)):

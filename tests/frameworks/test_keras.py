@@ -41,6 +41,34 @@ def test_a_healthy_fit_is_quiet_identical_counted_once_and_its_save_is_verified(
     assert (config_of(job, "keras")["backend"], config_of(job, "keras")["optimizer"]) == (backend, "Adam")
 
 
+SWEEP = """
+    import keras
+    import numpy as np
+
+    x = np.random.default_rng(0).normal(size=(160, 4)).astype("float32")
+
+    def build():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, name="head")], name="net")
+        model.compile(keras.optimizers.SGD(0.05), "mse")
+        return model
+
+    first, broken, last = build(), build(), build()
+    for model, target in ((first, x[:, :1]), (broken, x[:, :1] * np.nan), (last, x[:, :1]), (first, x[:, :1])):
+        model.fit(x, target, batch_size=4, verbose=0)
+"""
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_model_of_a_sweep_is_a_training_of_its_own(tmp_path, backend):
+    environment = "tensorflow" if backend == "tensorflow" else "jax"
+    job = run_in(environment, tmp_path, SWEEP, env={"KERAS_BACKEND": backend}, imported=[backend])
+
+    steps = [(source.training, record.step) for source, record in job.run.records(StepRecord)]
+    fits = [(0, range(40)), (1, range(40)), (2, range(40)), (0, range(40, 80))]
+    assert steps == [(training, step) for training, own in fits for step in own]
+    assert [(one.kind, one.training, one.step) for one in job.alarms()] == [("non_finite", 1, 0)]
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_flipped_bit_is_named_by_the_weights_path(tmp_path, backend):
     (finding,) = fit(backend, tmp_path, 8, 1 << 2, env=EVERY_STEP, imported=[backend]).findings()

@@ -105,6 +105,12 @@ class UpdateSteps(Probe, TensorSource):
         self._ends.expected.add(key)
         self._models[key].hold(weights)
 
+    def switch_training(self, training: int) -> None:
+        """The models of other trainings are not watched while they rest."""
+        self._ends.finish()
+        self._models, self._ends.expected = {}, set()
+        self.session.switch_training(training)
+
     def begin_batch(self) -> None:
         """A trainer takes over the ending of steps, so that its logs go with the step that made them."""
         self._ends.held = True

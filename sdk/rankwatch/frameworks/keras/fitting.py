@@ -16,12 +16,15 @@ from rankwatch.frameworks.update_steps import update_steps
 from rankwatch.safety.patching import observe, on_success
 from rankwatch.schema.steps import EVALUATION_SPAN, StepRecord
 from rankwatch.session.session import Session
+from rankwatch.session.trainings import TrainingParts
 from rankwatch.tensors import Later, read_later
 
 
 class Fitting:
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._layers = TrainingParts()
+        self._has_fitted = False
         self._first_batch = 0
         self._accumulates = 1
         # What a `train_step` of the user's logs is not known.
@@ -45,6 +48,7 @@ class Fitting:
         session, optimizer = self._session, getattr(model, "optimizer", None)
         if optimizer is None:
             return
+        self._enter(model)
         inner = getattr(optimizer, "inner_optimizer", optimizer)
         self._accumulates = getattr(inner, "gradient_accumulation_steps", None) or 1
         self._logs_the_mean = type(model).train_step is keras.Model.train_step
@@ -61,8 +65,15 @@ class Fitting:
             **{f"optimizer.{name}": value for name, value in getattr(inner, "get_config", dict)().items()},
         }
         session.record_framework("keras", keras.__version__, config)
-        if not session.steps_done:
+        if not session.steps_in_training:
             session.set_step(iterations(optimizer))
+
+    def _enter(self, model: Any) -> None:
+        """The first `fit` may go on from a loop of the user's, whose model is not known."""
+        session, layers = self._session, {id(each): each for each in (model, *model.layers)}
+        may_be_new, self._has_fitted = self._has_fitted and session.steps_in_training > 0, True
+        if (training := self._layers.assign(layers, session.training, may_be_new)) != session.training:
+            update_steps(session).switch_training(training)
 
     def _on_batch_begin(self, _callbacks: Any, batch: int, *_: Any, **__: Any) -> None:
         self._first_batch = batch

@@ -1,16 +1,12 @@
 """Tells a new training, as in a sweep, from one more optimizer of the training under way."""
 
 import weakref
-from collections import defaultdict
 
 import torch
-from torch import nn
 
 from rankwatch.frameworks.torch.source import TorchSource
 from rankwatch.session.session import Session
-
-# Past this many, as in meta-learning, later ones count as the training under way.
-_MAX_TRAININGS = 1000
+from rankwatch.session.trainings import TrainingParts
 
 
 class Trainings:
@@ -22,10 +18,7 @@ class Trainings:
         self._session = session
         self._source = source
         self._training_of: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
-        self._modules: dict[int, weakref.WeakValueDictionary[int, nn.Module]] = defaultdict(
-            weakref.WeakValueDictionary
-        )
-        self._count = 1
+        self._modules = TrainingParts()
         self._previous: int | None = None
 
     def knows(self, optimizer: torch.optim.Optimizer) -> bool:
@@ -41,7 +34,7 @@ class Trainings:
             return False
         if training == self._previous and session.steps_in_training <= 1:
             # They take turns, as a generator and a discriminator that starts late do.
-            self._modules[training].update(self._modules.pop(session.training))
+            self._modules.merge(session.training, into=training)
             self._training_of.update(dict.fromkeys(self._members(session.training), training))
         self._previous = session.training
         others = [each for each, of in self._training_of.items() if of != training]
@@ -54,16 +47,8 @@ class Trainings:
 
     def _choose(self, optimizer: torch.optim.Optimizer) -> int:
         session, modules = self._session, self._source.modules_trained_by(optimizer)
-        training = next(
-            (of for of, known in self._modules.items() if any(key in known for key in modules)), None
-        )
-        if training is None:
-            called, when = self.last_called
-            # Its loss came through the other model, as a generator's does through its discriminator.
-            is_coupled = when == session.steps_done and called in self._modules[session.training]
-            has_begun = session.steps_in_training and not session.step.updated
-            training = session.training
-            if modules and has_begun and not is_coupled and self._count < _MAX_TRAININGS:
-                training, self._count = self._count, self._count + 1
-        self._modules[training].update(modules)
-        return training
+        called, when = self.last_called
+        # Its loss came through the other model, as a generator's does through its discriminator.
+        is_coupled = when == session.steps_done and self._modules.has(session.training, called)
+        has_begun = session.steps_in_training > 0 and not session.step.updated
+        return self._modules.assign(modules, session.training, has_begun and not is_coupled)

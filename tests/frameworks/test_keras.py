@@ -53,8 +53,8 @@ SWEEP = """
         return model
 
     first, broken, last = build(), build(), build()
-    for model, target in ((first, x[:, :1]), (broken, x[:, :1] * np.nan), (last, x[:, :1]), (first, x[:, :1])):
-        model.fit(x, target, batch_size=4, verbose=0)
+    for model, factor in ((first, 1), (broken, np.nan), (last, 1), (first, 1)):
+        model.fit(x, x[:, :1] * factor, batch_size=4, verbose=0)
 """
 
 

@@ -11,6 +11,8 @@ PERIODIC = (WEIGHTS, STATE, GRADIENTS, DETAILS)
 _SPENDABLE = 0.95
 # Steps that are too short to pay for what runs on each of them are still checked.
 _SMALLEST_SHARE = 0.2
+# After a long step every cache is cold, and hooks and export cost more than is set aside. Details make room.
+_COLD_SHARE = 0.25
 _REPLAY_SHARES = (0.1, 0.4)
 # Kept back for each kind that comes later in the order, so that none starves.
 _RESERVED_SHARE = 0.01
@@ -61,6 +63,8 @@ def divide(
     intervals: dict[str, int] = {}
     for position, work in enumerate(PERIODIC):
         allowed_s = left_s - _RESERVED_SHARE * budget_s * (len(PERIODIC) - 1 - position)
+        if work == DETAILS:
+            allowed_s = max(allowed_s - _COLD_SHARE * budget_s, allowed_s / 4)
         # Later kinds are judged together with earlier ones, so they run on some of the same steps.
         interval = intervals.get(GRADIENTS, intervals.get(WEIGHTS, 1))
         cost_s = costs_s[work] / (_MARGIN if now[work] == 1 else 1)

@@ -191,6 +191,12 @@ def test_a_rank_that_has_resumed_is_not_named_for_its_old_pause():
     assert verdicts(job, {1: waits(61)}) == []
 
 
+def test_a_hang_that_has_ended_is_not_reported_again_while_one_ranks_news_is_late():
+    job = SimulatedJob(2)
+    assert verdicts(job, {0: waits(700), 1: pause(700, phase="forward")}) == [("hang", "critical", [1])]
+    assert verdicts(job, {0: StepRecord(step=7, start_ns=0, end_ns=1)}) == [("hang", "critical", [1])]
+
+
 def test_a_rank_that_left_is_named_and_a_dead_one_makes_the_hang_its_symptom():
     left, dead = SimulatedJob(), SimulatedJob()
     left.tell({1: RankExit(time_ns=1, steps=7)})

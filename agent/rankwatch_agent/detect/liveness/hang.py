@@ -53,6 +53,9 @@ class Hang:
     def note_step(self, rank: Rank, step: int) -> None:
         """A collective that times out also moves a rank on, so only a finished step ends a hang."""
         if rank in self._reported and step >= self._reported[rank]:
+            # The others' news may come later. One that still stands is reported again.
+            for other in self._reported:
+                self._states.paused.pop(other, None)
             self._reported = {}
 
     def judge(self, now_s: float) -> Finding | None:

@@ -19,8 +19,7 @@ from rankwatch.schema.steps import StepRecord
 from rankwatch_agent.store.run_folder import open_run
 
 REPO = Path(__file__).parents[1]
-# Taking turns is a slowdown, and a warning of it would raise the plan.
-WATCHED = {"RANKWATCH": "1", "RANKWATCH_STRICT": "1", "RANKWATCH_IGNORE": "slowdown"}
+WATCHED = {"RANKWATCH": "1", "RANKWATCH_STRICT": "1"}
 STEADY = {
     "OMP_NUM_THREADS": "1",
     "PYTHONHASHSEED": "0",

@@ -169,6 +169,9 @@ def main() -> None:
     session = sys.modules["rankwatch.startup"].session() if "RANKWATCH" in os.environ else None
     for line in sys.stdin:
         steps, padding.per_step_s = json.loads(line)
+        if session:
+            # The others' turns are no part of this step, and would add to its budget.
+            session.step.start_ns = time.time_ns()
         start_s, padding.spent_s = clock(), 0.0
         for _ in range(steps):
             step()

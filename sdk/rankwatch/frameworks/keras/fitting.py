@@ -24,7 +24,7 @@ class Fitting:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._layers = TrainingParts()
-        self._has_fitted = False
+        self._steps_fitted = 0
         self._first_batch = 0
         self._accumulates = 1
         # What a `train_step` of the user's logs is not known.
@@ -69,9 +69,9 @@ class Fitting:
             session.set_step(iterations(optimizer))
 
     def _enter(self, model: Any) -> None:
-        """The first `fit` may go on from a loop of the user's, whose model is not known."""
+        """A `fit` may go on from a loop of the user's, whose model is not known. All is then one training."""
         session, layers = self._session, {id(each): each for each in (model, *model.layers)}
-        may_be_new, self._has_fitted = self._has_fitted and session.steps_in_training > 0, True
+        may_be_new = self._steps_fitted == session.steps_done and session.steps_in_training > 0
         if (training := self._layers.assign(layers, session.training, may_be_new)) != session.training:
             update_steps(session).switch_training(training)
 
@@ -87,7 +87,9 @@ class Fitting:
         if "loss" in logs and session.step.updated:
             self._note_loss(read_later(logs.pop("loss") if self._logs_the_mean else logs["loss"]), batch + 1)
         session.log(logs)
+        done = session.steps_done
         update_steps(session).end_batch(max((batch - self._first_batch + 1) // self._accumulates, 1))
+        self._steps_fitted += session.steps_done - done
 
     def _note_loss(self, logged: Later, batches: int) -> None:
         """Keras logs the mean of the epoch so far, in which each first batch would look like a spike."""

@@ -13,6 +13,8 @@ _EVERY_STEP_S, _EXPORT_SHARE = 0.0006, 0.0014
 # A training opens with all work, which also measures it, and then reads on while that stays this cheap.
 _OPENING_STEPS = 3
 _CHEAP_OPENING_STEPS, _CHEAP_OPENING_S = 16, 0.05
+# A device's first times come late. Steps that never get any, as under a graph, wait no longer than this.
+_STEPS_WITHOUT_DEVICE_TIMES = 64
 _REPLAN_S = 0.5
 _TRACE_PERIOD_S = 5.0
 # Replay may save up for an operator that costs this many steps' allowance.
@@ -176,7 +178,7 @@ class Schedule:
 
     def _replan(self) -> None:
         self._since_replan_s = 0.0
-        # Until the device's times have come, the host's mean is nearest to them.
+        # Without the device's times, the host's mean is nearest to them.
         host_s = sum(self._step_times_s) / len(self._step_times_s) if self._is_on_device else 0.0
         step_s = usual(list(self._device_step_times_s)) or host_s or usual(self._step_times_s)
         self._trace_interval = 1 << int(_TRACE_PERIOD_S / max(step_s, 1e-4)).bit_length()
@@ -185,7 +187,9 @@ class Schedule:
         intervals, self._replay_s = divide(
             self._budget * step_s, every_step_s, costs_s, self.intervals, self._replay_percent is None
         )
-        if not self.automatic or self._steps - self._opened_at < _OPENING_STEPS:
+        awaits_device = self._is_on_device and not self._device_step_times_s
+        first_age = _STEPS_WITHOUT_DEVICE_TIMES if awaits_device else _OPENING_STEPS
+        if not self.automatic or self._steps - self._opened_at < first_age:
             return
         for work, cost in self._costs.items():
             # One doubling for each measurement: a few slow ones must not put the next out of sight.

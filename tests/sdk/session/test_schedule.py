@@ -150,6 +150,17 @@ def test_a_host_that_runs_ahead_is_planned_by_its_devices_times():
     assert schedule.wanted == 16
 
 
+def test_a_host_that_has_only_queued_its_first_steps_does_not_lengthen_the_interval():
+    """The job would follow that interval for seconds after the device had told better."""
+    schedule, wanted = Schedule("auto", 1), []
+    schedule.await_device_times()
+
+    train(schedule, 1000, 0.004, 0.001, each_step=lambda _: wanted.append(schedule.wanted))
+
+    assert set(wanted[:60]) == {1}
+    assert wanted[-1] > 1
+
+
 def test_suspicion_raises_the_plan_for_a_few_steps_that_ranks_share():
     def raised(heard_at):
         schedule = Schedule("auto", 1)

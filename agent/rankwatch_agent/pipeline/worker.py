@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 MAX_WAITING_BYTES = 3 * MAX_REQUEST_BYTES
 _TICK_S = 0.1
+# A gateway gets a thousand digests a second. They share a turn, as other requests share a commit.
+_GATHER_S = 0.01
 _STUCK_S = 60.0
 
 _log = logging.getLogger(__name__)
@@ -106,8 +108,11 @@ class Pipeline:
             with contextlib.suppress(queue.Empty):
                 waiting.append(self._tasks.get(timeout=_TICK_S))
             waiting += [self._tasks.get() for _ in range(self._tasks.qsize())]
-            self._turn([task for task in waiting if task and task.future.set_running_or_notify_cancel()])
+            tasks = [task for task in waiting if task and task.future.set_running_or_notify_cancel()]
+            self._turn(tasks)
             self._turned_s = time.monotonic()
+            if tasks and not any(task.awaits_commit for task in tasks):
+                time.sleep(_GATHER_S)
 
     def _turn(self, tasks: list[_Task]) -> None:
         committing = []

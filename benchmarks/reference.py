@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,10 @@ from rig.jobs import Job, run_job
 
 SCRIPT = Path(__file__).with_name("_llama.py")
 WARM = (REPO / ".venvs/torch-frameworks/bin/python", "transformers.models.llama.modeling_llama")
-# By width and whether it is bf16, which a CPU without the instructions emulates ten times as slowly.
-STEPS = {(128, False): 70, (256, False): 30, (128, True): 12, (256, True): 9}
-# Start-up, and the steps on which a training opens with all checks.
-OPENING = 5
+# After start-up and the steps with all checks; after those that the loop rules record; and at the end.
+STARTED, SETTLED, STEPS = 5, 65, 129
+# Without these instructions a CPU emulates bf16, and a step takes ten times as long.
+HAS_BF16 = re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text()) is not None
 LAYERS = ("self_attn.q_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj")
 
 
@@ -28,14 +29,19 @@ def run(folder: str, **arguments: Any) -> Job:
     return run_job(folder, SCRIPT, msgspec.json.encode(arguments).decode(), ranks=2, warm=WARM, env=STEADY)
 
 
+def shares(readings: np.ndarray, first: int, end: int) -> tuple[float, list[float]]:
+    """The mean of these steps in seconds, and each part of the cost in percent."""
+    step_s, *parts_s = (readings[end - 1] - readings[first - 1]) / (end - first)
+    return step_s, [100 * each / (step_s - sum(parts_s[:2])) for each in parts_s]
+
+
 def cost(width: int, way: str, bf16: bool) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        job = run(folder, width=width, way=way, bf16=bf16, steps=STEPS[width, bf16])
+        job = run(folder, width=width, way=way, bf16=bf16, steps=STEPS)
         readings, intervals = np.array(job.result()["readings"]), job.result()["intervals"]
         steps = [record for rank in (0, 1) for record in job.records(StepRecord, rank)]
         alarms = len(job.alarms())
-    step_s, *parts_s = (readings[-1] - readings[OPENING - 1]) / (len(readings) - OPENING)
-    percents = [100 * each / (step_s - sum(parts_s[:2])) for each in parts_s]
+    step_s, percents = shares(readings, SETTLED, STEPS)
     return [
         f"{width}, {way}, {'bf16' if bf16 else 'fp32'}",
         f"{step_s * 1000:.0f} ms",
@@ -45,6 +51,7 @@ def cost(width: int, way: str, bf16: bool) -> list[str]:
         str(intervals["details"]),
         *(f"{percent:.2f}%" for percent in (*percents, sum(percents))),
         at_most(sum(percents), 1),
+        f"{sum(shares(readings, STARTED, SETTLED)[1]):.2f}%",
         str(alarms),
     ]
 
@@ -96,9 +103,10 @@ def main() -> None:
             "Threads",
             "Together",
             "Target",
+            f"Before step {SETTLED}",
             "Alarms",
         ],
-        [cost(*case) for case in itertools.product((128, 256), ("ddp", "fsdp2"), (False, True))],
+        [cost(*case) for case in itertools.product((128, 256), ("ddp", "fsdp2"), (False, True)[: 1 + HAS_BF16])],
     )
     in_memory = ["weight", "exp_avg", "exp_avg_sq"]
     print_table(

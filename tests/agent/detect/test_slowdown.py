@@ -1,6 +1,7 @@
 """Which changes of pace are a slowdown, on made-up steps."""
 
 import random
+import re
 
 import pytest
 
@@ -57,6 +58,12 @@ def test_ranks_that_slow_alike_are_seen_and_none_is_blamed(part):
     (found,) = slowdowns(lambda *_: {part: USUAL_MS[part] + 80}, ranks=3)
 
     assert (found.severity, found.ranks, found.evidence["phase"]) == ("warning", [], part)
+
+
+def test_the_times_of_very_short_steps_can_be_told_apart():
+    (found,) = slowdowns(lambda step, _: times(0.02 if step < 1000 else 0.07), steps=2500, since=0)
+
+    assert re.search(r"\(2\.\d ms a step, now [67]\.\d ms\)", found.message)
 
 
 def test_all_phases_alike_take_half_a_minute_to_be_believed():

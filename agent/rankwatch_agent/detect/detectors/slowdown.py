@@ -213,7 +213,7 @@ class Slowdown(Detector):
             ranks=suspects,
             message=(
                 f"{who}the job is {round(now.seconds / expected_s, 1):g} times slower since step {since} "
-                f"({expected_s * 1e3:,.0f} ms a step, now {now.seconds * 1e3:,.0f} ms); "
+                f"({_ms(expected_s)} a step, now {_ms(now.seconds)}); "
                 f"the extra time is {cause}."
             ),
             evidence=evidence,
@@ -240,6 +240,10 @@ class Slowdown(Detector):
         after = [flops for step, flops in self._flops.items() if step >= since]
         most = max(before, default=0.0)
         return after[-1] / most if after and most else 1.0
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f} ms" if seconds < 0.01 else f"{seconds * 1e3:,.0f} ms"
 
 
 def _uncrowded_s(usual: Pace, now: Pace) -> float:

@@ -106,7 +106,10 @@ def main() -> None:
             f"Before step {SETTLED}",
             "Alarms",
         ],
-        [cost(*case) for case in itertools.product((128, 256), ("ddp", "fsdp2"), (False, True)[: 1 + HAS_BF16])],
+        [
+            cost(*case)
+            for case in itertools.product((128, 256), ("ddp", "fsdp2"), (False, True)[: 1 + HAS_BF16])
+        ],
     )
     in_memory = ["weight", "exp_avg", "exp_avg_sq"]
     print_table(

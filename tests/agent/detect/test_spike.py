@@ -48,6 +48,19 @@ def test_a_step_that_more_than_doubles_the_loss_is_a_warning(at):
     assert alarms(course) == [("spike", at)]
 
 
+@pytest.mark.parametrize(
+    ("samples", "loss", "is_alarm"), [(3, 2.3, False), (3, 4.0, False), (3, 30.0, True), (32, 2.3, True)]
+)
+def test_the_mean_of_a_short_last_batch_may_stray_further(samples, loss, is_alarm):
+    chance = random.Random(1)
+
+    def course(step):
+        usual = {"loss": 1.08 * chance.lognormvariate(0, 0.05), "samples": 32}
+        return {"loss": loss, "samples": samples} if step == 400 else usual
+
+    assert alarms(course) == [("spike", 400)] * is_alarm
+
+
 @pytest.mark.parametrize("noise", [0.05, 0.2, 0.5])
 def test_a_noisy_falling_loss_is_quiet(noise):
     chance = random.Random(2)

@@ -33,7 +33,7 @@ _REMEMBERED_READINGS = 10_000
 _IDLE_NORM, _ORDINARY_NORM = 0.01, 10.0
 # A norm that has leapt this often within so many readings has a second level. A spike is far above that.
 _HABIT_LEAPS, _HABIT_READINGS, _ABOVE_HABIT = 3, 2000, 10.0
-# A loss that doubles and gains this much is no short last batch. For a cross-entropy, it is one nat.
+# A loss that doubles must also gain this much. For a cross-entropy, it is one nat.
 _DOUBLED, _GRAVE_LOSS_RISE = 2.0, 1.0
 _LATEST = 16
 # A policy's loss starts at zero, but for rounding.
@@ -60,6 +60,8 @@ class _Excursion:
     ranks: list[int]
     values: list[float]
     samples: Samples | None = None
+    # How many times as far its first step strays by chance, for a batch that is smaller than the one before.
+    scatter: float = 1.0
 
 
 class _Series:
@@ -165,6 +167,7 @@ class Spike(Detector):
         # A loss that can be negative or starts at zero, as a policy's, has no scale to take ratios on.
         self._loss_is_positive = True
         self._is_first_loss = True
+        self._batch_size = 0
 
     def observe(self, source: Source, record: StepRecord) -> tuple[()]:
         if not record.skipped:
@@ -181,6 +184,10 @@ class Spike(Detector):
             if losses and self._is_first_loss:
                 self._is_first_loss = False
                 self._loss_is_positive &= max(losses.values()) > _ZERO_LOSS
+            earlier_size, self._batch_size = (
+                self._batch_size,
+                sum(one.samples or 0 for one in records.values()),
+            )
             for series, values in (
                 (self._loss, losses if self._loss_is_positive else {}),
                 (self._norm, norms),
@@ -189,6 +196,8 @@ class Spike(Detector):
                     yield from self._judge(series, excursion, came_back=len(excursion.values) < LASTING)
                 if (begun := series.excursion) and begun.samples is None:
                     begun.samples = samples_of({rank: records[rank] for rank in begun.ranks} or records)
+                    if 0 < 2 * self._batch_size <= earlier_size:
+                        begun.scatter = math.sqrt(earlier_size / self._batch_size)
 
     def finish(self) -> Iterator[Finding]:
         for series in (self._loss, self._norm):
@@ -201,8 +210,9 @@ class Spike(Detector):
             return
         samples = excursion.samples or samples_of({})
         if came_back:
-            is_grave = length >= _SUSTAINED or peak >= quantity.grave_ratio * excursion.usual
-            is_grave |= series is self._loss and _has_doubled(excursion.usual, peak)
+            usual = excursion.usual * (excursion.scatter if length == 1 else 1)
+            is_grave = length >= _SUSTAINED or peak >= quantity.grave_ratio * usual
+            is_grave |= series is self._loss and _has_doubled(usual, peak)
             outcome = f"came back after {length} reading{'s' * (length > 1)}."
             outcome += samples.sentence or " Look at that step's data."
         elif is_grave := peak >= _ABOVE_START * series.highest_at_start:

@@ -71,13 +71,13 @@ def main() -> int:
     range_ends = {
         dtype: sorted({bit for ends in ranges for bit in ends}) for dtype, ranges in BIT_RANGES.items()
     }
-    thrice = {dtype: bits * 3 for dtype, bits in every_bit.items()}
+    repeated = {dtype: bits * 4 for dtype, bits in every_bit.items()}
     # A fault at the default interval takes hundreds of steps to play out.
     few = range_ends if full else {"float32": [16, 30]}
     with ThreadPoolExecutor(CONCURRENT_JOBS) as pool:
         groups = [[site] for site in SITES] if full else [SITES]
         jobs = {
-            "RANKWATCH_INTERVAL=1": campaign(pool, SITES, thrice if full else range_ends, 1),
+            "RANKWATCH_INTERVAL=1": campaign(pool, SITES, repeated if full else range_ends, 1),
             f"The default interval, which is {interval} for this model": [
                 job for sites in groups for job in campaign(pool, sites, few, interval)
             ],

@@ -26,6 +26,8 @@ SITES = (
     "weight",
     "optimizer state",
     "recomputed activation",
+    "other activation",
+    "local gradient",
     "reduced gradient",
 )
 # Enough for the statistical detectors to have a history, and for recomputation to have agreed.

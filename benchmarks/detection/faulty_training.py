@@ -45,7 +45,20 @@ class Model(nn.Module):
         return self.head(self.plain(checkpoint(self.checkpointed, self.stem(inputs), use_reentrant=False)))
 
 
-RECOMPUTED = ("checkpointed.norm", "checkpointed.up", "checkpointed.gelu")
+# Site -> the modules whose output it strikes.
+OUTPUTS = {
+    "recomputed activation": ("checkpointed.norm", "checkpointed.up", "checkpointed.gelu"),
+    "other activation": (
+        "stem",
+        "checkpointed.down",
+        "plain.norm",
+        "plain.up",
+        "plain.gelu",
+        "plain.down",
+        "head",
+    ),
+}
+LINEAR_LAYERS = ("stem", "checkpointed.up", "checkpointed.down", "plain.up", "plain.down", "head")
 
 
 class Trainer:
@@ -104,9 +117,12 @@ class Trainer:
             self._flip(*self._choose(list(named_tensors())))
 
     def _strike_module(self, name: str, output: torch.Tensor) -> None:
-        """As a kernel would that writes one wrong bit. benchmarks/replay.py has the faults in products."""
-        if self._is_due("recomputed activation") and name == self._choose(RECOMPUTED):
-            self._flip(name, output)
+        """After the operator has finished, so replay cannot see it. benchmarks/replay.py strikes inside."""
+        for site, modules in OUTPUTS.items():
+            if self._is_due(site) and name == self._choose(modules):
+                self._flip(name, output)
+        if self._is_due("local gradient") and name == self._choose(LINEAR_LAYERS) and output.grad_fn:
+            output.grad_fn.register_hook(lambda results, _: self._flip(f"{name}.weight", results[-1]))
 
 
 def main() -> None:

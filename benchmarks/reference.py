@@ -14,7 +14,7 @@ import benchmarks.detection  # noqa: F401  It puts the test rig on the path.
 from benchmarks._trainer import REPO, STEADY
 from benchmarks.harness import at_most, print_table
 from rankwatch.schema.steps import GRADIENTS, STATE, WEIGHTS, StepRecord
-from rig.jobs import Job, run_job
+from rig.jobs import Job
 
 SCRIPT = Path(__file__).with_name("_llama.py")
 WARM = (REPO / ".venvs/torch-frameworks/bin/python", "transformers.models.llama.modeling_llama")
@@ -26,7 +26,8 @@ LAYERS = ("self_attn.q_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"
 
 
 def run(folder: str, **arguments: Any) -> Job:
-    return run_job(folder, SCRIPT, msgspec.json.encode(arguments).decode(), ranks=2, warm=WARM, env=STEADY)
+    job = Job(folder, SCRIPT, msgspec.json.encode(arguments).decode(), ranks=2, warm=WARM, env=STEADY)
+    return job.wait(timeout_s=3600)
 
 
 def shares(readings: np.ndarray, first: int, end: int) -> tuple[float, list[float]]:

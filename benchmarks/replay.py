@@ -92,7 +92,9 @@ def by_rate(stack: str, steps: int, width: int, bf16: bool) -> None:
     """From the replays of a healthy job. Each has two runs that can be wrong."""
     with job_of({}, stack=stack, steps=HEALTHY_STEPS + steps, width=width, bf16=bf16) as job:
         records = [each for each in job.records(Replays) if each.step >= HEALTHY_STEPS]
-        flops, result, alarms = job.records(StepFlops)[-1], job.result(), job.alarms()
+        flops, result = job.records(StepFlops)[-1], job.result()
+        # The step after these only counts FLOPs, on a batch of zeros whose gradient is a true spike.
+        alarms = [each for each in job.alarms() if each.step != HEALTHY_STEPS + steps]
     seconds = result["seconds"][HEALTHY_STEPS:]
     kernels = [kernel for record in records for kernel in record.kernels]
     products = [kernel for kernel in kernels if kernel.operator.endswith("mm")]
@@ -104,6 +106,7 @@ def by_rate(stack: str, steps: int, width: int, bf16: bool) -> None:
         f"{replays:.2f} replays a step, {share:.2%} of the products' FLOPs, {len(alarms)} alarms. "
         f"Replay took {sum(result['replay_seconds'][HEALTHY_STEPS:]) / sum(seconds):.2%} of the time."
     )
+    print(*(each.line() for each in alarms), sep="\n")
     rows = []
     for rate in RATES:
         runs_a_step = (2 * replays, 2 * share * result["products"])

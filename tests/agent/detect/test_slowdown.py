@@ -60,6 +60,15 @@ def test_ranks_that_slow_alike_are_seen_and_none_is_blamed(part):
     assert (found.severity, found.ranks, found.evidence["phase"]) == ("warning", [], part)
 
 
+def test_a_crowded_cpu_that_came_first_does_not_date_a_later_cause():
+    def change(step, _):
+        return times(1.4, cpu_wait=40, gap=400 * (step >= 140))
+
+    (found,) = [each for each in slowdowns(change, steps=260) if each.severity == "warning"]
+
+    assert (found.step, found.evidence["phase"]) == (140, "unattributed")
+
+
 def test_the_times_of_very_short_steps_can_be_told_apart():
     (found,) = slowdowns(lambda step, _: times(0.02 if step < 1000 else 0.07), steps=2500, since=0)
 

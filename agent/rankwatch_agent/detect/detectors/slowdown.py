@@ -30,6 +30,7 @@ _WARM_UP_STEPS = 3
 # Means over a stretch, since a loader's workers deliver in bursts. Medians over stretches, against stalls.
 _STRETCH_STEPS, _LEAST_STRETCHES, _STRETCHES = 8, 2, 32
 _SLOW_STRETCHES, _JUDGED_STRETCHES = 3, 9
+_LATEST_STEPS = 4096
 NOTICEABLE, GRAVE = 1.2, 1.5
 # Neighbours on a host slow all phases for a while. One phase alone, or a great leap, need not last so long.
 LASTING_S, _LEAST_LOST_S = 30.0, 1.0
@@ -59,8 +60,9 @@ class Slowdown(Detector):
         self._is_settled = False
         self._ordinary: list[Pace] = []
         self._before: list[tuple[int, Pace]] = []
-        # The slow spell under way: its first steps, its latest stretches, and when it began.
+        # The slow spell under way: its first and its latest steps, its latest stretches, and when it began.
         self._first: list[tuple[int, Pace]] | None = None
+        self._latest: deque[tuple[int, Pace]] = deque(maxlen=_LATEST_STEPS)
         self._slow: deque[Pace] = deque(maxlen=_JUDGED_STRETCHES)
         self._began_s, self._recovered, self._has_informed = 0.0, 0, False
         self._warned = (-_QUIET_S, 0.0)
@@ -103,9 +105,9 @@ class Slowdown(Detector):
             if self._first is None:
                 self._first, self._began_s, self._has_informed = [], self._clock_s, False
                 self._slow.clear()
-            # Noise may have opened the spell before its cause did.
-            if len(self._slow) < _JUDGED_STRETCHES // 2:
-                self._first += self._open
+                self._latest.clear()
+            # Noise may have opened the spell long before its cause came.
+            (self._latest if self._first else self._first).extend(self._open)
             self._slow.append(pace)
             self._recovered = 0
         else:
@@ -132,8 +134,8 @@ class Slowdown(Detector):
         if not (self._usual and self._first) or len(self._slow) < _SLOW_STRETCHES:
             return
         usual, now, lasted_s = self._usual, Pace.median(self._slow), self._clock_s - self._began_s
-        opening = [*self._before, *self._first]
-        since = _onset([(step, each.seconds) for step, each in opening], (usual.seconds + now.seconds) / 2)
+        around = [*self._before, *self._first, *self._latest]
+        since = _onset([(step, each.seconds) for step, each in around], (usual.seconds + now.seconds) / 2)
         expected_s = max(_expected_s(usual, now), usual.seconds * self._flops_ratio(since))
         extra_s = now.seconds - expected_s
         if now.seconds < NOTICEABLE * expected_s:
@@ -152,7 +154,7 @@ class Slowdown(Detector):
         if not (is_clear or lasted_s >= LASTING_S):
             return
         if is_one_part:
-            in_part = [(step, each.parts[row, column]) for step, each in opening]
+            in_part = [(step, each.parts[row, column]) for step, each in around]
             since = _onset(in_part, (usual.parts + now.parts)[row, column] / 2)
         profiles = [each for each in self._profiles[self._ranks[row]] if each.first_step >= since]
         # Among peers, the samples may first name a straggler.

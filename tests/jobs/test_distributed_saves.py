@@ -122,6 +122,8 @@ def test_an_async_save_counts_only_once_it_is_written(tmp_path, earlier):
             lambda: len(stored(job, SaveBegan)) == 2 and list(tmp_path.glob("saves/step_3/*.distcp")),
             "the second save",
         )
+        # A future wakes its waiter before it runs its callbacks, so the first save may be reported later.
+        wait_until(lambda: any(span.name == "checkpoint.save" for span in stored(job, Span)), "its span")
         assert verify(tmp_path / "saves/step_3").verdict == "in_progress"
         os.kill(job.processes[0].pid, signal.SIGKILL)
     assert verify(tmp_path / "saves/step_3").verdict == "incomplete"

@@ -76,6 +76,19 @@ def test_an_exception_is_named_with_its_line_and_without_its_secret(tmp_path):
     assert finding.evidence["followed_by"] == [0, 2]
 
 
+def test_a_rank_that_is_slow_to_exit_is_named_at_once_and_its_peers_are_added(tmp_path):
+    slow_exit = """
+    import atexit, os, pathlib, rig
+    if os.environ["RANK"] == "1":
+        atexit.register(rig.wait_until, lambda: "rank_failure" in pathlib.Path("stderr.txt").read_text())
+    """
+    job = run_job(tmp_path, slow_exit + LOOP.format(fault="raise ValueError"), ranks=3, check=False)
+    finding = failure_of(job)
+
+    assert job.stderr.count("critical rank_failure") == 1 and "then failed too" not in finding.message
+    assert (finding.ranks, finding.evidence["followed_by"]) == ([1], [0, 2])
+
+
 def test_a_killed_rank_is_named_across_nodes_with_its_last_steps(tmp_path):
     job = run_watched(tmp_path, KILL, ranks=3, nodes=2)
     finding = failure_of(job)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import platform
 import signal
 import socket
 import subprocess
@@ -18,6 +19,8 @@ from rig.warm import AGENT, COMMANDS, COMPILER, SDK, TORCH, TORCH_ADAPTER, Forke
 TESTS = Path(__file__).parents[1]
 REPO = TESTS.parent
 BIN = Path(sys.executable).parent
+# After the parent has collected it.
+KERNEL_KEEPS_EXIT_STATUS = tuple(map(int, platform.release().split(".")[:2])) >= (6, 15)
 
 # Nothing that a test starts may look for a cloud, or take more than its share of the cores.
 QUIET_ENV = {

@@ -1,5 +1,6 @@
 """Ranks that pause, end or lag."""
 
+import re
 from typing import Literal
 
 import msgspec
@@ -15,6 +16,11 @@ CPU_RUN = "cpu_run"
 # Where a process is before its first step: inside `init_process_group`, or after it.
 JOINING, START_UP = "joining", "start-up"
 STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
+
+_LOST_PEER = re.compile(
+    r"gloo/transport|Dist(Backend|Network|Store)Error|NCCL (error|communicator)|collective operation timeout"
+    r"|Application timeout caused pair closure|monitoredBarrier"
+)
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True):
@@ -116,3 +122,7 @@ class RankEnd(Record, kw_only=True):
     def is_clean(self) -> bool:
         """Scripts end with `os._exit(0)` to get past a library that hangs at exit."""
         return (self.cause, self.detail) == ("exit", "0")
+
+    @property
+    def lost_a_peer(self) -> bool:
+        return bool(_LOST_PEER.search(self.detail))

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import platform
 import signal
 import subprocess
 import sys
@@ -13,9 +12,10 @@ import pytest
 from rankwatch.schema.liveness import BriefStep, RankEnd
 from rankwatch.schema.records import Source
 from rankwatch.settings.load import load_settings
-from rankwatch_agent.node.ranks import ending
+from rankwatch_agent.node.ranks import ending, exit_status
 from rankwatch_agent.node.watcher import WatchContext
 from rankwatch_agent.node.watchers.ranks import Ranks
+from rig.jobs import KERNEL_KEEPS_EXIT_STATUS
 from rig.simulated_job import SimulatedJob
 
 LOST_PEER = "torch.distributed.DistBackendError: NCCL error in ProcessGroupNCCL.cpp, remote process exited"
@@ -64,6 +64,36 @@ def test_the_first_to_fail_is_named_in_any_order_of_arrival(ends, severity, rank
         assert [(found.severity, found.ranks) for found in job.finish()] == [(severity, ranks)]
 
 
+def test_peers_that_fail_after_the_verdict_are_added_to_it():
+    job = SimulatedJob(ranks=4)
+    job.tell({1: end("exception", "ValueError", 1)})
+    job.wait(1)
+    (first,) = job.wait(5)
+    job.tell({2: end("exception", LOST_PEER, 7), 3: end("exit", "0", 7)})
+    (second,) = job.wait(1)
+    job.tell({0: end("signal", "SIGTERM", 8)})
+    (last,) = job.finish()
+
+    assert [found.evidence["followed_by"] for found in (first, second, last)] == [[], [2], [0, 2]]
+    assert (last.id, last.line(), last.ranks) == (first.id, first.line(), [1])
+
+
+@pytest.mark.parametrize(
+    ("peer", "severity"),
+    [
+        (end("unknown", progress_s=1.009, phase="forward"), "warning"),
+        (end("exception", LOST_PEER, 2), "critical"),
+    ],
+)
+def test_an_end_that_no_agent_saw_is_critical_only_if_a_peer_outlived_it(peer, severity):
+    job = SimulatedJob(ranks=2)
+    job.tell({0: end("unknown", progress_s=1), 1: peer})
+    (finding,) = job.finish()
+
+    assert (finding.severity, finding.ranks) == (severity, [0])
+    assert ("the whole job may have been told to stop" in finding.message) == (severity == "warning")
+
+
 def test_os_exit_with_zero_is_a_clean_exit():
     job = SimulatedJob()
     job.tell(dict.fromkeys(range(3), end("exit", "0", 1)))
@@ -73,14 +103,13 @@ def test_os_exit_with_zero_is_a_clean_exit():
 
 def test_the_exit_status_of_another_parents_child_is_read_before_and_after_it_is_collected():
     child = subprocess.Popen(["sleep", "100"])
-    pidfd = ending.open_pidfd(child.pid)
+    pidfd = exit_status.open_pidfd(child.pid)
     child.kill()
     os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-    assert ending.exit_code(child.pid, pidfd) == -signal.SIGKILL
+    assert exit_status.exit_code(child.pid, pidfd) == -signal.SIGKILL
 
     child.wait()
-    is_kept = tuple(map(int, platform.release().split(".")[:2])) >= (6, 15)
-    assert ending.exit_code(child.pid, pidfd) == (-signal.SIGKILL if is_kept else None)
+    assert exit_status.exit_code(child.pid, pidfd) == (-signal.SIGKILL if KERNEL_KEEPS_EXIT_STATUS else None)
     os.close(pidfd)
 
 

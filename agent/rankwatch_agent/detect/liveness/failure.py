@@ -1,7 +1,6 @@
 """Tells the rank that failed first from those that it took with it."""
 
 import math
-import re
 from collections.abc import Mapping
 
 import msgspec
@@ -32,11 +31,6 @@ _GATHER_S = 2.0
 _GATHER_WITHOUT_CAUSE_S = 10.0
 _SHOWN_STEPS = 16
 
-_LOST_PEER = re.compile(
-    r"gloo/transport|Dist(Backend|Network|Store)Error|NCCL (error|communicator)|collective operation timeout"
-    r"|Application timeout caused pair closure|monitoredBarrier"
-)
-
 
 class Failure:
     def __init__(self, states: RankStates) -> None:
@@ -45,6 +39,7 @@ class Failure:
         self._judged: set[Rank] = set()
         self._survived_at_step = -math.inf
         self._has_told_of_stop = False
+        self._latest: Finding | None = None
         # When each rank's device error is reported by itself, unless the rank has ended by then.
         self._device_due_s: dict[Rank, float] = {}
 
@@ -54,6 +49,8 @@ class Failure:
         if states.device_errors and (finding := self._outlived_device(now_s)):
             return finding
         self._judged &= states.ended.keys()
+        if finding := self._with_late_followers():
+            return finding
         may_be_stopping = (
             states.signalled and states.job.exited and not self._has_told_of_stop and whole_job_signal(states)
         )
@@ -104,6 +101,25 @@ class Failure:
         )
         return (self._mismatch(ends) if gloo_aborted else None) or self._first_of(causes, ends)
 
+    def _with_late_followers(self) -> Finding | None:
+        """Peers fail only once the suspect's process is gone, which can be long after it has raised."""
+        states, latest = self._states, self._latest
+        if latest is None or len(states.ended) == len(self._judged):
+            return None
+        late = {
+            rank
+            for rank in states.ended.keys() - self._judged
+            if states.ended[rank].step <= self._survived_at_step
+        }
+        self._judged |= late
+        taken = {rank for rank in late - states.halted_ns.keys() if not states.ended[rank].is_clean}
+        followers = known(*taken.union(latest.evidence["followed_by"]).difference(latest.ranks))
+        if followers == latest.evidence["followed_by"]:
+            return None
+        # The message stays as it was printed.
+        self._latest = msgspec.structs.replace(latest, evidence={**latest.evidence, "followed_by": followers})
+        return self._latest
+
     def _outlived_device(self, now_s: float) -> Finding | None:
         """The job usually raises the error itself, but it may catch it or wait for a peer instead."""
         states, due_s = self._states, self._device_due_s
@@ -139,11 +155,15 @@ class Failure:
         first = min(candidates.values(), key=_order)
         suspects = in_order([rank for rank, end in candidates.items() if _is_together(first, end)])
         took_others = len(suspects) < len(ends)
-        is_fault = first.cause != "unknown" or first.out_of_memory or took_others
+        # Where no end was seen, one rank is last in its step by chance, also when all were told to stop.
+        is_guess = first.cause == "unknown" and not any(end.time_ns for end in ends.values())
+        is_fault = first.cause != "unknown" or first.out_of_memory or (took_others and not is_guess)
         severity: Severity = (
             "critical" if is_fault and (took_others or not is_terminated(first)) else "warning"
         )
         what, advice = _account(first)
+        if is_guess and not first.out_of_memory:
+            advice = f"No agent saw it end, so the whole job may have been told to stop. {advice}"
         error = self._states.device_errors.get(suspects[0])
         if error and error.detail not in first.detail:
             what = f"{what.rstrip('.')}, after its GPU had failed: {error.detail}"
@@ -196,7 +216,8 @@ class Failure:
     ) -> Finding:
         followers = in_order(ends.keys() - set(suspects))
         followed = f" R{self._states.describe(followers)[1:]} then failed too." if followers else ""
-        return Finding(
+        self._latest = Finding(
+            id=f"{step} {suspects}",
             kind="rank_failure",
             severity=severity,
             step=step,
@@ -204,10 +225,11 @@ class Failure:
             message=f"{self._states.describe(suspects)}, {what.rstrip('.')}.{followed} {advice}".strip(),
             evidence={**evidence, "followed_by": known(*followers)},
         )
+        return self._latest
 
 
 def _is_cause(end: RankEnd) -> bool:
-    return end.out_of_memory or not (is_terminated(end) or _LOST_PEER.search(end.detail))
+    return end.out_of_memory or not (is_terminated(end) or end.lost_a_peer)
 
 
 def _order(end: RankEnd) -> tuple[bool, int, int]:

@@ -1,11 +1,6 @@
 """Finds out how a rank's process ended, though the agent is not its parent."""
 
-import contextlib
-import fcntl
-import os
-import select
 import signal
-import struct
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,12 +11,6 @@ from rankwatch.schema.liveness import RankEnd
 
 VMSTAT = Path("/proc/vmstat")
 
-# linux/pidfd.h: the ioctl for the first, 64-byte `struct pidfd_info`, of which we use mask and exit_code.
-_PIDFD_GET_INFO = 0xC040FF0B
-_PIDFD_INFO_EXIT = 1 << 3
-_PIDFD_INFO = struct.Struct("Q52xi")
-# A process lets go of its files before it has finished exiting.
-_EXIT_WAIT_S = 0.5
 _FATAL_ERROR = "Fatal Python error: "
 _FATAL_SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -36,34 +25,6 @@ def oom_kills() -> int:
     """How many processes on this host the kernel has killed for memory."""
     lines = VMSTAT.read_text().splitlines() if VMSTAT.exists() else []
     return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), 0)
-
-
-def open_pidfd(pid: int) -> int | None:
-    try:
-        return os.pidfd_open(pid)
-    except (AttributeError, OSError):
-        return None
-
-
-def exit_code(pid: int, pidfd: int | None) -> int | None:
-    """Negative for a signal. /proc has it until the parent asks; Linux 6.15 and later keep it after that."""
-    if pidfd is None:
-        return None
-    waiting = select.poll()
-    waiting.register(pidfd, select.POLLIN)
-    if not waiting.poll(_EXIT_WAIT_S * 1000):
-        return None
-    with contextlib.suppress(OSError):
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        if fields[0] == b"Z":
-            return os.waitstatus_to_exitcode(int(fields[49]))
-    with contextlib.suppress(OSError):
-        mask, status = _PIDFD_INFO.unpack(
-            fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
-        )
-        if mask & _PIDFD_INFO_EXIT:
-            return os.waitstatus_to_exitcode(status)
-    return None
 
 
 def describe_end(page: Page, code: int | None, time_ns: int | None, oom_killed: bool) -> RankEnd | None:

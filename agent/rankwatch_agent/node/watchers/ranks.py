@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from rankwatch.liveness.page import (
     CLOSED,
+    FAILURE,
     HEADER,
     PROGRESS_NS,
     STEP,
@@ -22,7 +23,8 @@ from rankwatch.liveness.page import (
 )
 from rankwatch.schema.liveness import RankEnd, RankResumed, RankSignal
 from rankwatch.schema.records import RankInfo, Record, Source
-from rankwatch_agent.node.ranks.ending import describe_end, exit_code, oom_kills, open_pidfd
+from rankwatch_agent.node.ranks.ending import describe_end, oom_kills
+from rankwatch_agent.node.ranks.exit_status import exit_code, open_pidfd, take_early_pidfd
 from rankwatch_agent.node.ranks.pauses import Pauses
 from rankwatch_agent.node.ranks.signals import StopSignals, fatal_stop_signal
 from rankwatch_agent.node.watcher import WatchContext, Watcher
@@ -47,9 +49,10 @@ class _Rank:
         # In this order, so that the descriptor cannot be of a later process with the same pid.
         pidfd = open_pidfd(header.pid)
         self.seen_alive = page.rank_is_alive()
-        if pidfd is not None and not self.seen_alive:
-            os.close(pidfd)
-        self.pidfd = pidfd if self.seen_alive else None
+        early = take_early_pidfd(header.pid)
+        self.pidfd, unused = (pidfd, early) if self.seen_alive else (early, pidfd)
+        if unused is not None:
+            os.close(unused)
         page.words[WATCHED] = True
         self.pauses = Pauses(page, header)
         self.signals = StopSignals(header, self.seen_alive)
@@ -57,8 +60,15 @@ class _Rank:
 
     @property
     def fatal_signal_counts(self) -> bool:
-        """After any KeyboardInterrupt, Python shuts down in order and then sends itself SIGINT."""
-        return not (self.was_signalled or self.page.words[CLOSED])
+        """After any KeyboardInterrupt, Python shuts down in order and then sends itself SIGINT. But a rank
+        also shuts down when it loses a peer that the signal reached sooner."""
+        raised = self.page.read(FAILURE) if self.seen_alive else None
+        return not self.was_signalled and (not self.page.words[CLOSED] or bool(raised and raised.lost_a_peer))
+
+    @property
+    def was_never_found(self) -> bool:
+        """Then it went before all that were."""
+        return not self.seen_alive and self.pidfd is None
 
     def close(self) -> None:
         self.signals.close()
@@ -124,6 +134,7 @@ class Ranks(Watcher):
         for rank, code in zip(gone, codes, strict=True):
             signals[rank] = signals[rank] or (fatal_stop_signal(code) if rank.fatal_signal_counts else None)
         is_late = now_ns - (self._first_exit_ns or now_ns) > _SAME_MOMENT_NS
+        is_late = is_late or any(rank.was_never_found for rank in gone)
         for rank, name in signals.items():
             if name:
                 rank.was_signalled = True

@@ -1,19 +1,25 @@
 """The agent that a job's first rank starts on each node. `rankwatch.export.sidecar` is the other side.
 
-This module detaches and takes the lock before anything slow is imported.
+This module does what cannot wait until anything slow is imported.
 """
 
 import contextlib
 import fcntl
 import os
+import signal
 import sys
 import time
+
+from rankwatch_agent.node.ranks.exit_status import opening_early
 
 _LOCK_WAIT_S = 10.0
 
 
 def main() -> None:
     folder = sys.argv[1]
+    # A scheduler that stops the job signals the agent too, which has yet to record that.
+    terminations: list[float] = []
+    signal.signal(signal.SIGTERM, lambda *_: terminations.append(time.monotonic()))
     os.setsid()
     # Libraries in the rank leave sockets and pipes open across exec.
     for descriptor in map(int, os.listdir("/dev/fd")):
@@ -25,9 +31,10 @@ def main() -> None:
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
     if _lock(folder):
         try:
-            from rankwatch_agent.serve.sidecar.life import live
+            with opening_early(lambda: _registered_pids(folder)):
+                from rankwatch_agent.serve.sidecar.life import live
 
-            live(folder)
+            live(folder, terminations)
         except Exception as error:
             _say_once(folder, error)
     # Everything is stored. Threads may still be waiting on a backend, and unloading modules takes time.
@@ -45,6 +52,11 @@ def _lock(folder: str) -> bool:
                 return True
             time.sleep(0.005)
     return False
+
+
+def _registered_pids(folder: str) -> list[int]:
+    """As `NodeFolder` reads them, which is slow to import."""
+    return [int(name.split("-")[1]) for name in os.listdir(folder) if name.startswith("rank-")]
 
 
 def _say_once(folder: str, error: Exception) -> None:

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import math
-import signal
 import time
 from pathlib import Path
 
@@ -35,21 +34,27 @@ _TERMINATION_S = 10.0
 _log = logging.getLogger(__name__)
 
 
-def live(folder: str) -> None:
+def live(folder: str, terminations: list[float]) -> None:
+    """`terminations` gains the time of each SIGTERM."""
     # What was imported stays for good, so the collector need not look at it again.
     gc.freeze()
     node_folder, terminal = NodeFolder(Path(folder)), Terminal(belongs_to_job=True)
     log_to(terminal)
     if order := node_folder.take_order():
         node_folder.remove_stale_folders()
-        while _Sidecar(node_folder, order, load_settings(), terminal).run():
+        while _Sidecar(node_folder, order, load_settings(), terminal, terminations).run():
             pass
     terminal.flush()
 
 
 class _Sidecar:
     def __init__(
-        self, node_folder: NodeFolder, order: SidecarOrder, settings: Settings, terminal: Terminal
+        self,
+        node_folder: NodeFolder,
+        order: SidecarOrder,
+        settings: Settings,
+        terminal: Terminal,
+        terminations: list[float],
     ) -> None:
         destinations, problems = configured_destinations(settings)
         for problem in problems:
@@ -63,11 +68,10 @@ class _Sidecar:
         )
         self._pipeline = Pipeline(self._agent)
         self._gateway: GatewayAddress | None = None
-        self._deadline_s = math.inf
+        self._terminations = terminations
 
     def run(self) -> bool:
         """True when more ranks have come, and need an agent."""
-        signal.signal(signal.SIGTERM, self._on_sigterm)
         self._pipeline.start()
         ranks_are_gone = asyncio.run(self._serve())
         self._pipeline.stop()
@@ -75,10 +79,13 @@ class _Sidecar:
         if ranks_are_gone and not more_ranks:
             self._drain()
         self._agent.close(has_successor=ranks_are_gone and self._has_successor())
+        # Ranks that have come since were not told to stop.
+        self._terminations.clear()
         return more_ranks
 
-    def _on_sigterm(self, *_: object) -> None:
-        self._deadline_s = min(self._deadline_s, time.monotonic() + _TERMINATION_S)
+    @property
+    def _deadline_s(self) -> float:
+        return min(self._terminations, default=math.inf) + _TERMINATION_S
 
     async def _serve(self) -> bool:
         """False when it is told to stop while ranks are at work. They then start another agent."""

@@ -102,9 +102,12 @@ def test_a_nan_from_the_data_is_tried_once_more_and_costs_no_node(slurm, tmp_pat
 
 
 def test_a_healthy_job_with_typed_gpus_has_its_nodes_cpus_and_completes_after_a_requeue(slurm, tmp_path):
-    script = ("examples/slurm/train.sbatch", "--steps", "200", "--layers", "1", "--batch-size", "2")
+    script = ("examples/slurm/train.sbatch", "--steps", "600", "--layers", "1", "--batch-size", "2")
     job_id, output = slurm.submit(tmp_path, "--gpus-per-node=h100:1", *script), tmp_path / "output.txt"
     wait_until(lambda: output.exists() and "step 19:" in output.read_text(), "training")
+    wait_until(lambda: len(list(tmp_path.glob("runs/*/*.state"))) == 2, "the agents")
+    live = open_run(tmp_path / "runs", wait=False)
+    wait_until(lambda: len({source.rank for source, _ in live.records(RankInfo)}) == 2, "the ranks")
 
     assert re.findall(r" CPUs=(\d+)", slurm.run("scontrol", "show", "step", f"{job_id}.0")) == [str(2 * CPUS)]
     slurm.run("scontrol", "requeue", job_id)
@@ -113,5 +116,7 @@ def test_a_healthy_job_with_typed_gpus_has_its_nodes_cpus_and_completes_after_a_
     assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "1"), output.read_text()
     run = open_run(tmp_path / "runs")
     assert run.name == f"job-{job_id}" and criticals(tmp_path) == []
+    stops = {(one.attempt, one.severity, *one.ranks) for one in run.findings() if one.kind == "rank_failure"}
+    assert stops == {(0, "info")}
     assert len({source.node for source, _ in run.records(RankInfo) if source.attempt == 1}) == 2
     assert [gaps for source, gaps in run.records(AgentGaps) if source.attempt == 1] == []

@@ -60,8 +60,10 @@ def _owes_verdict(presence: Presence) -> bool:
 
 
 def is_running(pid: int) -> bool:
+    """A dying process shows as a zombie once its main thread has gone. Its last thread frees its locks."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.Error:
         return False
 

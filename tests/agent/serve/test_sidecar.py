@@ -10,7 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from rankwatch.schema.agent import RANK_PREFIX, birth
 from rankwatch.schema.steps import StepRecord
+from rankwatch_agent.serve.sidecar.node_folder import NodeFolder
 from rankwatch_agent.store.presence import is_running, read_presence
 from rankwatch_agent.store.run_folder import open_run
 from rig import REPO, Job, cli, free_port, run_job, wait_until, watched_env
@@ -162,3 +164,21 @@ def test_a_job_s_own_agent_can_be_scraped(tmp_path):
         wait_until(lambda: b'rankwatch_tensor_norm{dl_rank="0"' in page(), "tensor metrics")
         (tmp_path / "go").touch()
         job.wait()
+
+
+def test_a_rank_is_not_gone_until_its_last_thread_is(tmp_path):
+    """Until then its page is locked, and an agent that finished would never learn how it ended."""
+    script = """
+import ctypes, os, threading
+threading.Thread(target=lambda: os._exit(len(os.read(0, 1)))).start()
+ctypes.CDLL(None).pthread_exit(None)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as rank:
+        process = psutil.Process(rank.pid)
+        (tmp_path / f"{RANK_PREFIX}{rank.pid}-{birth(process)}").touch()
+        wait_until(lambda: process.status() == psutil.STATUS_ZOMBIE, "the main thread to go")
+        assert NodeFolder(tmp_path).has_ranks()
+
+        rank.stdin.close()
+        os.waitid(os.P_PID, rank.pid, os.WEXITED | os.WNOWAIT)
+        assert not NodeFolder(tmp_path).has_ranks()

@@ -13,6 +13,7 @@ import psutil
 
 from rankwatch.schema import agent as names
 from rankwatch.schema.agent import GatewayAddress, SidecarOrder, Signal
+from rankwatch_agent.store.presence import is_running
 
 _ABANDONED_S = 24 * 3600.0
 
@@ -37,8 +38,7 @@ class NodeFolder:
         for registration in self.path.glob(f"{names.RANK_PREFIX}*"):
             pid, birth = map(int, registration.name.removeprefix(names.RANK_PREFIX).split("-"))
             with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                if names.birth(process) == birth and process.status() != psutil.STATUS_ZOMBIE:
+                if names.birth(psutil.Process(pid)) == birth and is_running(pid):
                     return True
             registration.unlink(missing_ok=True)
         return False

@@ -7,7 +7,7 @@ witness, stands beside the job: what reached the witness has reached the job.
 
 import contextlib
 import os
-import queue
+import select
 import signal
 import subprocess
 import sys
@@ -16,6 +16,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 # Schedulers warn a job with these before they end it.
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+# No signal has this number.
+_DONE = 0
 # Asked for a signal's number, it answers whether it got one. It waits a quarter of a second, because
 # Slurm and systemd signal a job's processes one by one.
 _WITNESS = """
@@ -33,12 +35,17 @@ while asked := os.read(0, 1):
 
 def run_passing_signals(command: Sequence[str], env: Mapping[str, str]) -> int:
     """Returns the command's status, as `subprocess` gives it."""
-    received: queue.SimpleQueue[int | None] = queue.SimpleQueue()
     with _start_witness(command) as witness, contextlib.ExitStack() as handlers:
+        # Not by handlers: Python runs those on the main thread, which sleeps on if another took the signal.
+        received, noting = os.pipe()
+        for descriptor in (received, noting):
+            handlers.callback(os.close, descriptor)
+        os.set_blocking(noting, False)
+        handlers.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(noting, warn_on_full_buffer=False))
 
         def listen(numbers: Iterable[int]) -> None:
             for number in numbers:
-                earlier = signal.signal(number, lambda number, _frame: received.put(number))
+                earlier = signal.signal(number, lambda *_: None)
                 handlers.callback(signal.signal, number, earlier)
 
         # The job inherits what `nohup` ignores, so those get their handler after its start.
@@ -51,7 +58,7 @@ def run_passing_signals(command: Sequence[str], env: Mapping[str, str]) -> int:
         try:
             return job.wait()
         finally:
-            received.put(None)
+            os.write(noting, bytes([_DONE]))
             witness.kill()
             relay.join()
 
@@ -71,14 +78,14 @@ def _start_witness(command: Sequence[str]) -> subprocess.Popen[bytes]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _relay(
-    received: queue.SimpleQueue[int | None], witness: subprocess.Popen[bytes], job: subprocess.Popen[bytes]
-) -> None:
-    waiting: list[int | None] = []
-    while (number := waiting.pop(0) if waiting else received.get()) is not None:
+def _relay(received: int, witness: subprocess.Popen[bytes], job: subprocess.Popen[bytes]) -> None:
+    waiting: list[int] = []
+    while (number := waiting.pop(0) if waiting else os.read(received, 1)[0]) != _DONE:
+        if number not in _PASSED_ON:
+            continue
         if _witnessed(witness, number) and _shares_our_group(job):
-            while not received.empty():
-                waiting.append(received.get())
+            while select.select([received], [], [], 0)[0]:
+                waiting += os.read(received, 1)
             # `timeout` signals us and then the group, which is one request to stop.
             waiting = [other for other in waiting if other != number]
         else:

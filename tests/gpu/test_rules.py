@@ -57,6 +57,7 @@ def test_each_bug_gets_its_rule_and_nothing_waits_for_the_device(tmp_path):
 def test_a_resume_that_loses_adams_state_and_repeats_its_data_is_named(tmp_path):
     script = """
         import sys
+        from rankwatch import startup
 
         def train(resumes):
             model, _, optimizer = set_up(fused=True)
@@ -68,9 +69,13 @@ def test_a_resume_that_loses_adams_state_and_repeats_its_data_is_named(tmp_path)
             for step in range(20):
                 train_step(model, optimizer, *batch(step))
                 scheduler.step()
+                if step == 0 and not resumes:
+                    # The save comes before the export thread has fetched the batches' fingerprints.
+                    (export := startup.session().exporter._encoding).acquire()
             if not resumes:
                 parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
                 torch.save({name: part.state_dict() for name, part in parts.items()}, "state.pt")
+                export.release()
 
         train(sys.argv[1] == "again")
         torch.cuda.synchronize()

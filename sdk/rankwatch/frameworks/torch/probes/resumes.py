@@ -25,7 +25,7 @@ from rankwatch.frameworks.torch.resume_step import (
     tell_peers,
 )
 from rankwatch.frameworks.torch.source import torch_source
-from rankwatch.probes.inputs import input_trail
+from rankwatch.probes.inputs import InputTrail, input_trail
 from rankwatch.probes.save_notes import SaveNotes
 from rankwatch.probes.saves import Transfer, saves
 from rankwatch.safety.guard import guarded
@@ -126,9 +126,21 @@ class Resumes(Probe):
             if save.step and (identity := await_identity(self._session)):
                 made = SaveId(identity.run, identity.attempt, training, save.step, save.start_ns, path)
                 note = SaveNote(made, placement.rank, placement.world_size, state)
-                self._notes.keep(content, trail.added_to(note))
+                self._keep(content, note, trail)
 
         return guarded(self.part)(end)
+
+    def _keep(self, content: list[str], note: SaveNote, trail: InputTrail) -> None:
+        """At once, since a kill may follow, and again if batches were still on their way from a device."""
+        kept = trail.added_to(note)
+        self._notes.keep(content, kept)
+
+        def complete() -> list[Record]:
+            if (whole := trail.added_to(note)) != kept:
+                self._notes.keep(content, whole)
+            return []
+
+        self.recorder.queue.put(Deferred(lambda: True, complete))
 
     def _snapshot(self) -> _Snapshot:
         optimizers = list(self._source.optimizers.values())

@@ -124,7 +124,9 @@ class Schedule:
                     cost = self._costs[work]
                     cost.host_s.append(spent_s[work])
                     cost.new_samples += 1
-                    self._opening_s += spent_s[work] * (self._steps - self._opened_at > _OPENING_STEPS)
+                    if _OPENING_STEPS < self._steps - self._opened_at < _CHEAP_OPENING_STEPS:
+                        # The least, since a wait for a core is no cost of the work.
+                        self._opening_s += min(cost.host_s)
                     spent_s[work] = 0.0
 
     # These may be called from any thread.

@@ -94,6 +94,11 @@ def test_a_dear_opening_is_short():
     assert len(train(Schedule("auto", 1), 16, 1.0, 10.0)[WEIGHTS]) <= 6
 
 
+def test_waits_for_a_core_do_not_shorten_a_cheap_opening():
+    planned = train(Schedule("auto", 1), 16, 0.005, lambda step: 0.1 if step % 2 else 0.002)
+    assert planned[WEIGHTS] == list(range(16))
+
+
 @pytest.mark.parametrize("slow_step", [0, 20])
 def test_one_slow_check_hides_no_step(slow_step):
     """As when a kernel is compiled."""

@@ -42,7 +42,7 @@ MODEL = """
         def __init__(self, kept=range(4)):
             super().__init__()
             self.embed = nn.Linear(8, 32, False) if 0 in kept else nn.Identity()
-            seconds = [(0, 0), (0, 0), (0.02, 0), (0, 0.04)]
+            seconds = [(0, 0), (0, 0), (0.1, 0), (0, 0.1)]
             self.blocks = nn.ModuleDict({str(index): Layer(*seconds[index]) for index in kept})
             self.output = nn.Linear(32, 1, False) if 3 in kept else nn.Identity()
 
@@ -99,7 +99,7 @@ PROFILED = {"RANKWATCH_PROFILE": 1}
 
 def assert_the_slow_layers_are_found(body):
     assert len(body) == 4
-    assert body[2].forward >= 20 and body[3].backward >= 40
+    assert body[2].forward >= 100 and body[3].backward >= 100
     assert body[2].forward == max(layer.forward for layer in body)
     assert body[3].backward == max(layer.backward for layer in body)
 
@@ -165,7 +165,7 @@ def test_a_pipeline_reports_its_stages_and_gets_a_better_split(tmp_path, chunks)
     assert job.alarms() == []
     assert [layer.name for layer in costs.body] == [f"blocks.{index}" for index in range(4)]
     assert_the_slow_layers_are_found(costs.body)
-    assert measured.stage_times[1] >= (120 if chunks == 2 else 80)
+    assert measured.stage_times[1] >= (400 if chunks == 2 else 200)
     assert 0 < measured.bubble < 1
     if chunks == 2:
         plan = json.loads(cli("balance", job.run.path, "--micro-batches", 8, "--json").stdout)

@@ -16,8 +16,8 @@ from rankwatch_agent.balance.costs import FULL, MB, NONE, Costs, Layer
 from rankwatch_agent.store.run_folder import Run
 
 _STEPS_KEPT = 200
-# Layers of the same sizes whose times are this close count as one kind: the rest is noise.
-_SAME_TIME = 1.25
+# Layers of the same sizes whose times differ by at most this share count as one kind: the rest is noise.
+_SAME_TIME = 0.25
 _ENOUGH_STEPS = 3
 _MS = 1000
 
@@ -156,15 +156,17 @@ def _pooled(body: list[LayerCost]) -> list[Layer]:
     ):
         groups.append([])
         for cost in same_sizes:
-            times = sorted([_time(cost), median(map(_time, groups[-1] or [cost]))])
-            if times[1] > _SAME_TIME * times[0]:
+            if groups[-1] and not _takes_as_long(cost, groups[-1]):
                 groups.append([])
             groups[-1].append(cost)
     return [replace(_typical(group), name=cost.name) for group in groups for cost in group]
 
 
-def _time(cost: LayerCost) -> float:
-    return cost.forward_s + cost.backward_s
+def _takes_as_long(cost: LayerCost, group: list[LayerCost]) -> bool:
+    """In each pass: a slow forward and a slow backward can have the same sum."""
+    forward, backward = median(each.forward_s for each in group), median(each.backward_s for each in group)
+    apart = abs(cost.forward_s - forward) + abs(cost.backward_s - backward)
+    return apart <= _SAME_TIME * min(cost.forward_s + cost.backward_s, forward + backward)
 
 
 def _typical(group: list[LayerCost]) -> Layer:

@@ -1,6 +1,6 @@
 """The reports of one replica group at one moment."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -36,13 +36,18 @@ class Ballot:
         everyone = len(self.voters)
         return all(len(one.ranks) == everyone for alike in self._variants.values() for one in alike.values())
 
-    def dissenters(self) -> set[int] | None:
-        """The suspects, without a look at any tensor. None where the ranks list different tensors."""
+    def dissenters(self, known: Set[int] = frozenset()) -> set[int] | None:
+        """The suspects, without a look at any tensor. None where the ranks list different tensors.
+
+        A tie with ranks that are `known` to differ says nothing against the others, if those agree.
+        """
         suspects: set[int] = set()
         for versions in self.layouts():
             if sum(len(one.ranks) for one in versions) != len(self.voters):
                 return None
-            suspects |= outvoted([one.ranks for one in versions])[0]
+            found, has_majority = outvoted([one.ranks for one in versions])
+            is_explained = not has_majority and sum(not one.ranks <= known for one in versions) <= 1
+            suspects |= found & known if is_explained else found
         return suspects
 
     def disagreements(self) -> dict[TensorInfo, Disagreement]:

@@ -96,3 +96,28 @@ def test_a_rank_that_saves_alone_is_compared_with_what_the_last_update_left_its_
 
     alarms = [one for one in job.engine.tick(1) if one.severity == "critical"]
     assert [(one.step, one.ranks, one.evidence["last_agreed_step"]) for one in alarms] == expected
+
+
+@pytest.mark.parametrize(
+    ("voters", "expected"),
+    [
+        ([(0, 1, 2), (1, 2), (0, 1), (0, 1, 2)], ([1], True)),
+        ([(1, 2), (1, 2), (0, 1), (0, 2), (0, 1, 2), (1, 2)], ([1], True)),
+        ([(1, 2), (1, 2)], ([1, 2], False)),
+    ],
+    ids=["a majority, then ties", "ties, then a majority", "only ties"],
+)
+def test_ranks_that_check_different_steps_give_one_finding_against_the_odd_one(voters, expected):
+    job, group = SimulatedJob(3), Replicas("all", 3)
+    for step, ranks in enumerate([(0, 1, 2), *voters]):
+        for rank in ranks:
+            weights = tensors(step)
+            if step and rank == 1:
+                weights["b"] = flipped(weights["b"], 7, 3)
+            job.table(WEIGHT_BEFORE, step, weights, rank, replicas=group)
+        job.step(step)
+        job.engine.tick(1)
+
+    (finding,) = job.findings()
+    assert (finding.step, finding.evidence["element"], finding.evidence["last_agreed_step"]) == (1, 7, 0)
+    assert (finding.ranks, finding.evidence["majority"]) == expected

@@ -45,6 +45,8 @@ class _GroupHistory:
     updated_alike: int | None = None
     # Suspects of the divergence that is still going on: it is reported once.
     reported: set[int] = field(default_factory=set)
+    # Its step, moment and key, while it is a tie that the ranks which did not vote may yet break.
+    tie: tuple[int, int, str] | None = None
     # By step and moment.
     counted: Recent[tuple[int, int], Ballot] = field(default_factory=lambda: Recent(_KEPT_BALLOTS))
     gradients: GradientVote = field(default_factory=GradientVote)
@@ -108,13 +110,16 @@ class ReplicaDivergence(Detector):
         history, voters = self._history[replicas], ballot.voters
         cause, history.gradients.unconfirmed = history.gradients.unconfirmed, None
         # What has been said is costly to work out again on every step.
-        if history.reported and (dissenters := ballot.dissenters()) and dissenters <= history.reported:
+        dissenters = ballot.dissenters(history.reported) if history.reported else None
+        if dissenters and dissenters <= history.reported:
             history.last_differed_step = step
+            if history.tie and history.reported <= voters:
+                yield from self._break_tie(replicas, ballot, *history.tie)
             return
         disagreements = ballot.disagreements()
         if not disagreements:
             if history.reported <= voters and step >= history.last_differed_step:
-                history.last_agreed_step, history.reported = step, set()
+                history.last_agreed_step, history.reported, history.tie = step, set(), None
             return
         history.last_differed_step = step
         unreported = {
@@ -123,9 +128,23 @@ class ReplicaDivergence(Detector):
         if unreported:
             if cause:
                 yield self._gradient_finding(replicas, cause)
-            history.reported.update(*(found.suspects for found in unreported.values()))
-            total = len({tensor.name for first, *_ in ballot.layouts() for tensor in first.report.tensors})
-            yield self._finding(step, moment, replicas, unreported, len(voters), total)
+            finding = self._finding(step, moment, replicas, unreported, ballot)
+            history.tie = None
+            if not (history.reported or finding.evidence["majority"]) and len(voters) < replicas.size:
+                finding.id = f"{replicas} {step} {moment}"
+                history.tie = step, moment, finding.id
+            history.reported.update(finding.ranks)
+            yield finding
+
+    def _break_tie(
+        self, replicas: Replicas, ballot: Ballot, step: int, moment: int, key: str
+    ) -> Iterator[Finding]:
+        """Ranks do not all check the same steps, and a later vote may have more of them."""
+        history = self._history[replicas]
+        if (outvoted := ballot.dissenters()) and outvoted < history.reported:
+            finding = self._finding(step, moment, replicas, ballot.disagreements(), ballot)
+            finding.id, history.reported, history.tie = key, outvoted, None
+            yield finding
 
     def _gradient_finding(self, replicas: Replicas, fault: Fault) -> Finding:
         what, located = fault.in_words()
@@ -151,9 +170,10 @@ class ReplicaDivergence(Detector):
         )
 
     def _finding(
-        self, step: int, moment: int, replicas: Replicas, found: _Disagreements, voters: int, total: int
+        self, step: int, moment: int, replicas: Replicas, found: _Disagreements, ballot: Ballot
     ) -> Finding:
         final = moment == _FINAL
+        total = len({tensor.name for one, *_ in ballot.layouts() for tensor in one.report.tensors})
         tensor, first = next(iter(found.items()))
         suspects = sorted(set().union(*(disagreement.suspects for disagreement in found.values())))
         agreed = self._history[replicas].last_agreed_step
@@ -165,7 +185,7 @@ class ReplicaDivergence(Detector):
             "rule": "weights",
             "group": replicas.name,
             "group_size": replicas.size,
-            "ranks_compared": voters,
+            "ranks_compared": len(ballot.voters),
             "majority": first.has_majority,
             "from_start": from_start,
             "last_agreed_step": agreed,

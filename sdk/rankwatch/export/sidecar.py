@@ -99,7 +99,9 @@ class Sidecar:
         scheme = "https" if self._settings[TLS_CERTIFICATE] else "http"
         url = f"{scheme}://{host_and_port(host, secrets.choice(_GATEWAY_PORTS))}"
         # A port that is taken raises, and the next call draws another.
-        gateway_socket(url).close()
+        with gateway_socket(url) as trial, contextlib.suppress(OSError):
+            # Closing alone would leave the port with a data worker that was forked meanwhile.
+            trial.shutdown(socket.SHUT_RDWR)
         # Anyone who reaches the job's store can read it, so the user's own token stays out.
         return GatewayAddress(url, "" if self._settings[TOKEN] else secrets.token_urlsafe(24))
 

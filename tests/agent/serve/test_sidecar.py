@@ -182,3 +182,26 @@ ctypes.CDLL(None).pthread_exit(None)
         rank.stdin.close()
         os.waitid(os.P_PID, rank.pid, os.WEXITED | os.WNOWAIT)
         assert not NodeFolder(tmp_path).has_ranks()
+
+
+def test_a_worker_that_is_forked_while_the_gateways_port_is_tried_does_not_keep_it(tmp_path):
+    script = """
+        import os
+        from rankwatch.export import sidecar
+        from rig.training import *
+
+        def inherited(url, listening=sidecar.gateway_socket):
+            # A fork holds a copy of the descriptor just like this one.
+            os.dup((server := listening(url)).fileno())
+            return server
+
+        sidecar.gateway_socket = inherited
+        model, called, optimizer = set_up()
+        for step in range(3):
+            train_step(called, optimizer, *batch(step))
+        finish()
+    """
+    job = run_job(tmp_path, script, ranks=2, nodes=2)
+
+    assert job.findings() == []
+    assert "not compared across nodes" not in job.stderr

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rankwatch.schema.liveness import BriefStep, RankEnd
+from rankwatch.schema.liveness import BriefStep, Frame, RankEnd
 from rankwatch.schema.records import Source
 from rankwatch.settings.load import load_settings
 from rankwatch_agent.node.ranks import ending, exit_status
@@ -92,6 +92,18 @@ def test_an_end_that_no_agent_saw_is_critical_only_if_a_peer_outlived_it(peer, s
 
     assert (finding.severity, finding.ranks) == (severity, [0])
     assert ("the whole job may have been told to stop" in finding.message) == (severity == "warning")
+
+
+def test_after_an_abort_by_gloo_the_verdict_waits_for_the_rank_that_went_astray():
+    usual, astray = ([Frame("/job/train.py", line, "main")] for line in (7, 8))
+    job = SimulatedJob()
+    job.tell({0: end("signal", "SIGABRT", 1, stack=usual, in_native_thread=True)})
+    job.tell({2: end("exception", LOST_PEER, 1, stack=usual)})
+    assert job.wait(1) == job.wait(5) == []
+    job.tell({1: end("exception", LOST_PEER, 7, stack=astray)})
+    job.wait(0.5)
+
+    assert [(found.ranks, found.evidence["cause"]) for found in job.wait(2.5)] == [([1], "mismatch")]
 
 
 def test_os_exit_with_zero_is_a_clean_exit():

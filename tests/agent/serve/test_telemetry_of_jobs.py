@@ -58,8 +58,15 @@ def test_a_name_that_is_launched_again_through_a_long_lived_agent_is_a_new_attem
     tls = tls_variables(tmp_path, trustme.CA())
     agent = keep(AgentProcess(tmp_path, env=tls))
     env = {**tls, "RANKWATCH_AGENT": f"https://127.0.0.1:{agent.port}", "RANKWATCH_RUN_ID": "again"}
+    # Exit waits only a moment for the agent, and each call returns after a round of sending.
+    script = """
+        import rankwatch.startup
+        rankwatch.step()
+        for _ in range(2):
+            rankwatch.startup.session().await_findings(timeout_s=100)
+    """
     for launch in range(3):
-        run_job(tmp_path / f"job-{launch}", "import rankwatch; rankwatch.step()", env=env, torch=False)
+        run_job(tmp_path / f"job-{launch}", script, env=env, torch=False)
         # The first release left no claim.
         for claim in agent.runs.glob("again/.attempt-0"):
             claim.unlink()

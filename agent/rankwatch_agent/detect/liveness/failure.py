@@ -63,7 +63,9 @@ class Failure:
         }
         causes = {rank: end for rank, end in ends.items() if _is_cause(end) or rank in states.device_errors}
         if ends or states.signalled:
-            due_s = now_s + (_GATHER_S if causes else _GATHER_WITHOUT_CAUSE_S)
+            # Who went astray shows only in where the others end.
+            awaits_peers = self._gloo_aborted(causes) and states.nodes.keys() - states.ended.keys()
+            due_s = now_s + (_GATHER_S if causes and not awaits_peers else _GATHER_WITHOUT_CAUSE_S)
             self._due_s = min(due_s, self._due_s or due_s)
             if now_s < self._due_s:
                 return None
@@ -94,12 +96,13 @@ class Failure:
             return self._first_of(causes, ends) if causes else None
         if not causes:
             return self._without_cause(ends)
-        # Gloo aborts the rank that receives more than it expects, which is not the rank that went astray.
-        on_cpu = not any(info.device.startswith("cuda") for info in states.job.ranks.values())
-        gloo_aborted = on_cpu and all(
-            end.detail == "SIGABRT" and end.in_native_thread for end in causes.values()
+        return (self._mismatch(ends) if self._gloo_aborted(causes) else None) or self._first_of(causes, ends)
+
+    def _gloo_aborted(self, causes: dict[Rank, RankEnd]) -> bool:
+        """Gloo aborts the rank that receives more than it expects, which is not the rank that went astray."""
+        return all(end.detail == "SIGABRT" and end.in_native_thread for end in causes.values()) and not any(
+            info.device.startswith("cuda") for info in self._states.job.ranks.values()
         )
-        return (self._mismatch(ends) if gloo_aborted else None) or self._first_of(causes, ends)
 
     def _with_late_followers(self) -> Finding | None:
         """Peers fail only once the suspect's process is gone, which can be long after it has raised."""

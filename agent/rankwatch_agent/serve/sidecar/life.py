@@ -30,6 +30,8 @@ _POLL_S = 0.2
 _HOLD_STDERR_S = 1.5
 # A scheduler signals the whole job. The ranks get this long to go, so that their end is recorded.
 _TERMINATION_S = 10.0
+# For the verdict on their end, however late that came.
+_LAST_VERDICT_S = 5.0
 
 _log = logging.getLogger(__name__)
 
@@ -160,8 +162,8 @@ class _Sidecar:
 
     async def _await_verdicts(self) -> None:
         await asyncio.wrap_future(self._pipeline.call(self._attempt.ranks_are_gone))
-        release_s = math.inf
-        while not self._attempt.is_judged and time.monotonic() < self._deadline_s:
+        release_s, least_s = math.inf, time.monotonic() + _LAST_VERDICT_S
+        while not self._attempt.is_judged and time.monotonic() < max(self._deadline_s, least_s):
             if self._attempt.has_prompt_verdicts:
                 release_s = min(release_s, time.monotonic() + _HOLD_STDERR_S)
             if time.monotonic() > release_s and self._terminal.belongs_to_job:

@@ -12,7 +12,8 @@ demo: $(READY)
 	$(BIN)/rankwatch demo
 
 test: $(READY)
-	$(PYTEST) -n 4 --dist worksteal
+	$(PYTEST) -m "not (servers or frameworks or gpu or alone)" -n 4 --dist worksteal
+	$(PYTEST) -m "alone and not frameworks"
 
 test-servers: $(READY)
 	set -e; for script in scripts/install/servers-*.sh; do bash $$script; done
@@ -20,7 +21,8 @@ test-servers: $(READY)
 
 test-frameworks: $(READY)
 	printf '%s\n' scripts/install/frameworks-*.sh | xargs -n 1 -P 3 bash
-	$(PYTEST) -m frameworks -n 2 --dist loadgroup
+	$(PYTEST) -m "frameworks and not alone" -n 2 --dist loadgroup
+	$(PYTEST) -m "frameworks and alone"
 	$(PYTEST) -m gpu -p rig.simulated_cuda.device tests/gpu
 
 test-gpu: $(READY)

@@ -246,6 +246,7 @@ NANO_GPT = """
 """
 
 
+@pytest.mark.alone
 def test_a_slow_fetch_and_a_leak_are_explained_and_status_shows_the_vital_signs(tmp_path):
     job = run_job(tmp_path, NANO_GPT, env={"RANKWATCH_PEAK_TFLOPS": "0.001"})
     leak, slow = sorted(job.alarms(), key=lambda finding: finding.kind)
@@ -412,6 +413,7 @@ SLOW = pytest.mark.frameworks
         pytest.param("tensor", "forward", "train.py:10 slow_layer, in the forward pass", marks=SLOW),
     ],
 )
+@pytest.mark.alone
 def test_a_slow_rank_is_told_from_those_that_wait_for_it(tmp_path, kind, where, words):
     (found,) = run_job(tmp_path, SHARDED, kind, where, ranks=2).alarms()
 

@@ -2,8 +2,12 @@
 
 import statistics
 
+import pytest
+
 from rankwatch.schema.steps import StepRecord
 from rig import run_job
+
+pytestmark = pytest.mark.alone
 
 LOOP = """
     import gc, time

@@ -175,6 +175,7 @@ def test_attempts_are_told_apart_and_a_path_has_one_verdict(restarted):
     assert not has_nans[1]
 
 
+@pytest.mark.alone
 def test_a_rank_that_is_slow_in_backward_is_told_from_the_one_that_waits(restarted):
     typical = next(each for each in charts_of(restarted[1])["timelines"] if "typical" in each["label"])
     waits, slow = ({name: ms for name, _, ms in rank["bars"]} for rank in typical["ranks"])

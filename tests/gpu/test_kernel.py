@@ -24,7 +24,8 @@ def trusted_triton():
 
 
 def keep_the_gpu_busy():
-    torch.cuda._sleep(2_000_000_000)
+    """For about five seconds, which outlasts what a crowded host queues meanwhile."""
+    torch.cuda._sleep(10_000_000_000)
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES)

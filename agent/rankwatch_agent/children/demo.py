@@ -46,14 +46,14 @@ def train(rank: int, store_file: str) -> None:
     torch.manual_seed(1 + rank)
 
     for step in range(STEPS):
-        began_s = time.monotonic()
         if (rank, step) == (FAULTY_RANK, FAULTY_STEP):
             flip_bit(model.get_parameter(FAULTY_TENSOR))
         batch = windows[torch.randint(len(windows), (BATCH,))]
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(replicated(batch[:, :-1]), batch[:, -1])
         loss.backward()
-        time.sleep(max(began_s + STEP_S - time.monotonic(), 0))
+        # The same on all ranks: one that padded its own step to a length would stay late for good.
+        time.sleep(STEP_S)
         optimizer.step()
         if rank == 0 and step % 10 == 0:
             print(f"step {step:2}  loss {loss.item():.3f}", flush=True)

@@ -15,7 +15,7 @@ from torch import nn
 
 RANKS, STEPS, CONTEXT, BATCH, WIDTH = 3, 32, 8, 1024, 96
 # The default budget is a share of the step, and a toy's step is far shorter than a real job's. So it waits.
-STEP_S = 0.25
+PAUSE_S = 0.25
 FAULTY_RANK, FAULTY_STEP, FAULTY_TENSOR, FAULTY_ELEMENT, FAULTY_BIT = 1, 27, "blocks.1.fc.weight", 1234, 3
 
 
@@ -53,7 +53,7 @@ def train(rank: int, store_file: str) -> None:
         loss = nn.functional.cross_entropy(replicated(batch[:, :-1]), batch[:, -1])
         loss.backward()
         # The same on all ranks: one that padded its own step to a length would stay late for good.
-        time.sleep(STEP_S)
+        time.sleep(PAUSE_S)
         optimizer.step()
         if rank == 0 and step % 10 == 0:
             print(f"step {step:2}  loss {loss.item():.3f}", flush=True)

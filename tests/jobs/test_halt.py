@@ -208,6 +208,87 @@ def test_a_hung_job_is_ended_when_asked_but_not_for_a_pause_that_passes(tmp_path
     assert "at step 6 after the critical hang of step 6 (RANKWATCH_HALT); it has stood still" in job.stderr
 
 
+HANGING = """
+    import sys, threading, time
+    from rankwatch.export.exporter import Exporter
+    from rankwatch.probes import halt
+    from rig.training import *
+
+    halt._LEAST_PATIENCE_S = 2
+    model, called, optimizer = set_up()
+
+    def hang(*_):
+        if (RANK, step) == (1, 3):
+            threading.Event().wait()
+
+    model.head.register_forward_hook(hang)
+    {on_rank_0}
+    for step in range(6):
+        train_step(called, optimizer, *batch(step))
+"""
+OUT_OF_STEP = {
+    # As when a step is long, and the peer hangs at its start.
+    "stopped a minute after its peer": """
+    if RANK == 1:
+        hear = halt.Halt.new_findings
+
+        def hear_a_minute_after_stopping(self, findings):
+            self._moved_s -= 60
+            hear(self, findings)
+
+        halt.Halt.new_findings = hear_a_minute_after_stopping
+    """,
+    "is closing when its peer leaves": """
+    if RANK == 0:
+        halt._PEER_WAIT_S, close = 0, Exporter.close
+
+        def close_after_the_error(self):
+            while not hasattr(sys, "last_value"):
+                time.sleep(0.1)
+            time.sleep(3)
+            close(self)
+
+        Exporter.close = close_after_the_error
+    """,
+    "has not yet seen that the time is up": """
+    def only_listen(self):
+        while True:
+            self.recorder.await_findings(-1)
+            time.sleep(0.4)
+
+    if RANK == 0:
+        halt.Halt._listen = only_listen
+    """,
+}
+
+
+@pytest.mark.parametrize("case", OUT_OF_STEP)
+def test_a_hung_job_ends_with_the_halts_status_also_on_a_rank_that(tmp_path, case):
+    env = {"RANKWATCH_HALT": "critical,hang", "RANKWATCH_HANG_SECONDS": 3}
+    job = run_job(tmp_path, HANGING.format(on_rank_0=OUT_OF_STEP[case]), ranks=2, env=env, check=False)
+
+    assert job.exit_codes == [EXIT_STATUS] * 2, job.stderr
+    assert [(finding.kind, finding.ranks) for finding in job.alarms()] == [("hang", [1])]
+
+
+def test_a_rank_whose_own_collective_is_broken_by_a_halted_peer_is_not_blamed(tmp_path):
+    script = """
+        from rig.training import *
+
+        model, called, optimizer = set_up()
+        for step in range(3):
+            train_step(called, optimizer, *batch(step))
+        if RANK == 0:
+            flip_bit(model.head.weight, 3, 4)
+            torch.save(model.state_dict(), "0.pt")
+        dist.barrier()
+    """
+    job = run_job(tmp_path, script, ranks=2, env={**HALT, "RANKWATCH_INTERVAL": 1}, check=False)
+
+    assert job.exit_codes[0] == EXIT_STATUS and job.exit_codes[1], job.stderr
+    assert [(finding.kind, finding.ranks) for finding in job.alarms()] == [("weight_corruption", [0])]
+
+
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [

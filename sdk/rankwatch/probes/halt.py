@@ -1,5 +1,6 @@
 """Stops the job after a critical finding, before it can overwrite a good checkpoint."""
 
+import atexit
 import os
 import threading
 import time
@@ -24,6 +25,7 @@ _LISTENING_PERIOD_S = 0.4
 _ANY_STEP = -1
 _VERDICT_WAIT_S = 5.0
 _FLUSH_S = 1.0
+_CLOSING_S = 30.0
 # Time for the peers to hear of the finding too, before this rank's exit breaks their collectives.
 _PEER_WAIT_S = 3.0
 # A rank that waits for a peer which has halted never reaches its next step, and is ended from outside.
@@ -47,24 +49,31 @@ class Halt(Probe):
         self._hang: Finding | None = None
         self._moved_s = time.monotonic()
         self._stepped_ns = 0
-        self._has_said = False
+        self._has_said = self._is_closing = False
         self._saves = saves(recorder)
         self._step_s = 0.0
         self._last_check: tuple[Step, bool] | None = None
         listen = guard.guarded(self.part)(self._listen)
-        threading.Thread(target=listen, name="rankwatch-halt", daemon=True).start()
+        self._listener = threading.Thread(target=listen, name="rankwatch-halt", daemon=True)
+        self._listener.start()
+        atexit.register(self._let_listener_finish)
 
     def _listen(self) -> None:
         """A rank hears of findings when it sends records, and one that waits in a collective sends none."""
-        while self.recorder.is_open and not self._cause:
+        while self.recorder.is_open and not self._is_due():
             if self.recorder.settings[HALT]:
                 self.recorder.await_findings(_ANY_STEP)
-            if (hang := self._hang) and self._is_still_hung(hang):
-                self._cause = self._cause or hang
-                self._end(f"; it has stood still for {time.monotonic() - self._moved_s:.0f} s")
             time.sleep(_LISTENING_PERIOD_S)
-        if self._cause:
+        if self._cause and self._cause.kind == HANG:
+            self._end(f"; it has stood still for {time.monotonic() - self._moved_s:.0f} s")
+        elif self._cause:
             self._end_if_stuck()
+
+    def _is_due(self) -> bool:
+        """The training thread asks too, since a peer's halt can break its collective at any moment."""
+        if not self._cause and (hang := self._hang) and self._is_still_hung(hang):
+            self._cause = hang
+        return self._cause is not None
 
     def _halts_on(self, cause: str) -> bool:
         return cause in (self.recorder.settings[HALT] or ())
@@ -84,7 +93,10 @@ class Halt(Probe):
             if not identity or finding.attempt != identity.attempt:
                 continue
             if finding.kind == HANG:
-                self._hang = finding if _is_unmeant(finding) else self._hang
+                if _is_unmeant(finding):
+                    # All ranks count from when the last of them stopped, so that they leave together.
+                    stopped_s = time.monotonic() - finding.evidence.get("idle_seconds", 0.0)
+                    self._moved_s, self._hang = max(self._moved_s, stopped_s), finding
             elif finding.severity == "critical" and self._halts_on(CRITICAL):
                 self._cause = self._cause or finding
 
@@ -131,7 +143,7 @@ class Halt(Probe):
         return findings
 
     def _stop_if_due(self) -> None:
-        if self._cause and self._saves.on_training_thread:
+        if self._is_due() and self._saves.on_training_thread:
             self._stop()
 
     def _stop(self, detail: str = "") -> NoReturn:
@@ -168,10 +180,16 @@ class Halt(Probe):
         self._end("; it did not reach its next step")
 
     def _end(self, detail: str) -> NoReturn:
-        if self._say(detail) and self._hang is self._cause:
+        if self._say(detail) and self._cause and self._cause.kind == HANG:
             self._wait_for_peers()
+        self._is_closing = True
         self.recorder.close()
         os._exit(EXIT_STATUS)
+
+    def _let_listener_finish(self) -> None:
+        """A closed recorder calls no probe, so a collective that fails now would set the exit status."""
+        if self._is_closing:
+            self._listener.join(_CLOSING_S)
 
 
 def _is_unmeant(hang: Finding) -> bool:

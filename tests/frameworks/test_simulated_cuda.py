@@ -86,6 +86,7 @@ def test_launches_and_copies_do_not_grow_with_the_number_of_tensors(tmp_path):
     assert [race for race in many.result()["races"] if not race.startswith("free")] == []
 
 
+@pytest.mark.alone
 def test_a_host_that_runs_ahead_is_planned_by_the_devices_time(tmp_path):
     """Steps take the device 200 ms, and the host waits for it on every tenth."""
     script = """

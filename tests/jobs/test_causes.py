@@ -278,9 +278,11 @@ def test_running_out_of_memory_says_that_it_had_been_growing(tmp_path):
             if step == 4:
                 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
                 resource.setrlimit(resource.RLIMIT_AS, (mapped + 600_000_000, resource.RLIM_INFINITY))
+            began_s = time.monotonic()
             train_step(model, optimizer, *batch(step))
             leak.append(torch.ones(2_500_000))
-            time.sleep(0.04)
+            # Fresh pages can get dearer on a virtual machine, which would be a real slowdown.
+            time.sleep(max(began_s + 0.25 - time.monotonic(), 0))
     """
     growth, failure = found = run_job(tmp_path, script, check=False).alarms()
 

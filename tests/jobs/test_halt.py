@@ -222,7 +222,7 @@ HANGING = """
             threading.Event().wait()
 
     model.head.register_forward_hook(hang)
-    {on_rank_0}
+    {out_of_step}
     for step in range(6):
         train_step(called, optimizer, *batch(step))
 """
@@ -265,7 +265,7 @@ OUT_OF_STEP = {
 @pytest.mark.parametrize("case", OUT_OF_STEP)
 def test_a_hung_job_ends_with_the_halts_status_also_on_a_rank_that(tmp_path, case):
     env = {"RANKWATCH_HALT": "critical,hang", "RANKWATCH_HANG_SECONDS": 3}
-    job = run_job(tmp_path, HANGING.format(on_rank_0=OUT_OF_STEP[case]), ranks=2, env=env, check=False)
+    job = run_job(tmp_path, HANGING.format(out_of_step=OUT_OF_STEP[case]), ranks=2, env=env, check=False)
 
     assert job.exit_codes == [EXIT_STATUS] * 2, job.stderr
     assert [(finding.kind, finding.ranks) for finding in job.alarms()] == [("hang", [1])]
